@@ -1,0 +1,207 @@
+package memreg
+
+import (
+	"cmp"
+	"iter"
+	"math/rand/v2"
+)
+
+// Table finds regions by address. They may overlap and nest in any way, and
+// each operation takes logarithmic time. The caller does the locking.
+type Table struct {
+	roots map[space]*node
+	n     int
+	// retired remembers former regions, only to explain a failed Find.
+	retired *Table
+}
+
+type space struct {
+	kind   Kind
+	device int
+}
+
+// node is a treap node, ordered by address, length and generation.
+type node struct {
+	region      *Region
+	furthest    *Region // the subtree's best region by further
+	left, right *node
+	priority    uint32
+}
+
+// Len is the number of regions.
+func (t *Table) Len() int { return t.n }
+
+// Insert adds r.
+func (t *Table) Insert(r *Region) {
+	if t.roots == nil {
+		t.roots = map[space]*node{}
+	}
+	s := space{r.Kind, r.Device}
+	below, above := split(t.roots[s], r)
+	t.roots[s] = join(join(below, &node{region: r, furthest: r, priority: rand.Uint32()}), above)
+	t.n++
+}
+
+// Remove takes out r, which must be in the table.
+func (t *Table) Remove(r *Region) {
+	s := space{r.Kind, r.Device}
+	if t.roots[s] = remove(t.roots[s], r); t.roots[s] == nil {
+		delete(t.roots, s)
+	}
+	t.n--
+}
+
+// Retire is Remove, except that FindRetired knows r until ClearRetired.
+func (t *Table) Retire(r *Region) {
+	t.Remove(r)
+	if t.retired == nil {
+		t.retired = new(Table)
+	}
+	t.retired.Insert(r)
+}
+
+// FindRetired is Find over the retired regions.
+func (t *Table) FindRetired(kind Kind, device int, addr uint64) *Region {
+	if t.retired == nil {
+		return nil
+	}
+	return t.retired.Find(kind, device, addr)
+}
+
+// ClearRetired forgets the retired regions.
+func (t *Table) ClearRetired() { t.retired = nil }
+
+// Find returns the region that holds addr and reaches furthest past it, or nil.
+func (t *Table) Find(kind Kind, device int, addr uint64) *Region {
+	var best *Region
+	for n := t.roots[space{kind, device}]; n != nil; {
+		if n.region.Addr > addr {
+			n = n.left
+			continue
+		}
+		best = further(further(best, n.region), n.left.best())
+		n = n.right
+	}
+	if best == nil || best.End() <= addr {
+		return nil
+	}
+	return best
+}
+
+// FindAnywhere is Find over every kind and device, to explain a failed Find.
+func (t *Table) FindAnywhere(addr uint64) *Region {
+	for s := range t.roots {
+		if r := t.Find(s.kind, s.device, addr); r != nil {
+			return r
+		}
+	}
+	return nil
+}
+
+// Exact returns the oldest region that is exactly d, or nil.
+func (t *Table) Exact(kind Kind, d Desc) *Region {
+	var found *Region
+	for n := t.roots[space{kind, d.Device}]; n != nil; {
+		if n.region.Desc == d {
+			found = n.region
+		}
+		if cmp.Or(cmp.Compare(n.region.Addr, d.Addr), cmp.Compare(n.region.Len, d.Len)) < 0 {
+			n = n.right
+		} else {
+			n = n.left
+		}
+	}
+	return found
+}
+
+// Overlapping yields the regions that share an address with d.
+func (t *Table) Overlapping(kind Kind, d Desc) iter.Seq[*Region] {
+	return func(yield func(*Region) bool) { t.roots[space{kind, d.Device}].visit(d, yield) }
+}
+
+// All yields every region, in address order within a kind and device.
+func (t *Table) All() iter.Seq[*Region] {
+	return func(yield func(*Region) bool) {
+		for _, root := range t.roots {
+			if !root.visit(Desc{Len: 1<<64 - 1}, yield) {
+				return
+			}
+		}
+	}
+}
+
+func (n *node) visit(d Desc, yield func(*Region) bool) bool {
+	if n == nil || n.furthest.End() <= d.Addr {
+		return true
+	}
+	if !n.left.visit(d, yield) {
+		return false
+	}
+	if n.region.Addr >= d.End() {
+		return true
+	}
+	return (!n.region.Overlaps(d) || yield(n.region)) && n.right.visit(d, yield)
+}
+
+func (n *node) best() *Region {
+	if n == nil {
+		return nil
+	}
+	return n.furthest
+}
+
+func (n *node) update() *node {
+	n.furthest = further(further(n.left.best(), n.region), n.right.best())
+	return n
+}
+
+// further prefers the region that ends last, then the outer one, then the newer.
+func further(a, b *Region) *Region {
+	if a == nil || b != nil &&
+		cmp.Or(cmp.Compare(b.End(), a.End()), cmp.Compare(b.Len, a.Len), cmp.Compare(b.Gen, a.Gen)) > 0 {
+		return b
+	}
+	return a
+}
+
+func before(a, b *Region) bool {
+	return cmp.Or(cmp.Compare(a.Addr, b.Addr), cmp.Compare(a.Len, b.Len), cmp.Compare(a.Gen, b.Gen)) < 0
+}
+
+func split(n *node, at *Region) (below, above *node) {
+	if n == nil {
+		return nil, nil
+	}
+	if before(n.region, at) {
+		n.right, above = split(n.right, at)
+		return n.update(), above
+	}
+	below, n.left = split(n.left, at)
+	return below, n.update()
+}
+
+func join(below, above *node) *node {
+	switch {
+	case below == nil:
+		return above
+	case above == nil:
+		return below
+	case below.priority > above.priority:
+		below.right = join(below.right, above)
+		return below.update()
+	}
+	above.left = join(below, above.left)
+	return above.update()
+}
+
+func remove(n *node, r *Region) *node {
+	switch {
+	case n.region == r:
+		return join(n.left, n.right)
+	case before(r, n.region):
+		n.left = remove(n.left, r)
+	default:
+		n.right = remove(n.right, r)
+	}
+	return n.update()
+}

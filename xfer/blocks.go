@@ -1,0 +1,215 @@
+package xfer
+
+import (
+	"math/bits"
+	"slices"
+
+	"github.com/ferryxfer/ferry/memreg"
+)
+
+// Blocks is a checked list from which requests pick blocks by index. It is
+// stored as strided runs, so its cost does not depend on the number of blocks.
+// It does not change once made.
+type Blocks struct {
+	kind memreg.Kind
+	runs []run
+	n    uint64
+	// Block i is in one of runs[index[i>>shift] : index[i>>shift+1]+1].
+	index []uint32
+	shift int
+}
+
+// run is a stretch of blocks that share a region.
+type run struct {
+	first, count      uint64 // block numbers
+	addr, len, stride uint64
+	// regions is empty for empty blocks. It has several entries for a single
+	// block that crosses from one region into the next.
+	regions []*memreg.Region
+}
+
+// Len is the number of blocks.
+func (b *Blocks) Len() int { return int(b.n) }
+
+// NewBlocks checks a list against a table. Evenly spaced descriptors become one run.
+func NewBlocks(list memreg.List, table *memreg.Table) (*Blocks, error) {
+	v, err := newResolver(table, list.Kind, nil)
+	if err != nil {
+		return nil, err
+	}
+	b := &Blocks{kind: list.Kind}
+	for descs := list.Descs; len(descs) > 0; {
+		r := leadingRun(descs)
+		if err := b.add(&v, r); err != nil {
+			return nil, err
+		}
+		descs = descs[r.Count:]
+	}
+	return b.indexed(), nil
+}
+
+func leadingRun(descs []memreg.Desc) memreg.Run {
+	d := descs[0]
+	r := memreg.Run{Addr: d.Addr, Len: d.Len, Device: d.Device, Count: 1}
+	if len(descs) == 1 || descs[1].Addr <= d.Addr {
+		return r
+	}
+	r.Stride = descs[1].Addr - d.Addr
+	for _, next := range descs[1:] {
+		if d.Addr += r.Stride; next != d || d.Addr < r.Stride {
+			break
+		}
+		r.Count++
+	}
+	return r
+}
+
+// NewStridedBlocks checks runs against a table.
+func NewStridedBlocks(runs memreg.Runs, table *memreg.Table) (*Blocks, error) {
+	v, err := newResolver(table, runs.Kind, nil)
+	if err != nil {
+		return nil, err
+	}
+	b := &Blocks{kind: runs.Kind, runs: make([]run, 0, len(runs.Runs))}
+	for i, r := range runs.Runs {
+		high, span := bits.Mul64(r.Stride, r.Count-1)
+		switch {
+		case r.Count == 0:
+			continue
+		case r.Count > MaxBlocks-b.n:
+			return nil, Errorf(ErrLimit, "run %d takes the list past %d blocks", i, uint64(MaxBlocks))
+		case r.Count > 1 && r.Stride < r.Len:
+			return nil, Errorf(ErrInvalid, "run %d has a stride of %d, less than its length of %d", i, r.Stride, r.Len)
+		case high != 0 || r.Addr+span < r.Addr:
+			return nil, Errorf(ErrInvalid, "run %d wraps around the address space", i)
+		}
+		if err := b.add(&v, r); err != nil {
+			return nil, err
+		}
+	}
+	return b.indexed(), nil
+}
+
+// add appends r, cut wherever it passes into another region.
+func (b *Blocks) add(v *resolver, r memreg.Run) error {
+	for done := uint64(0); done < r.Count; {
+		d := r.Block(done)
+		next := run{first: b.n, count: r.Count - done, addr: d.Addr, len: d.Len, stride: r.Stride}
+		if d.Len > 0 {
+			if err := v.resolve(d); err != nil {
+				return v.blame("descriptor", int(b.n), d, err)
+			}
+			if len(v.found) == 1 && next.count > 1 {
+				next.count = min(next.count, 1+(v.found[0].End()-d.End())/r.Stride)
+			} else {
+				next.count = 1
+			}
+			if n := len(b.runs); n > 0 && slices.Equal(b.runs[n-1].regions, v.found) {
+				next.regions = b.runs[n-1].regions
+			} else {
+				next.regions = slices.Clone(v.found)
+			}
+		}
+		b.runs = append(b.runs, next)
+		b.n += next.count
+		done += next.count
+	}
+	return nil
+}
+
+func (b *Blocks) indexed() *Blocks {
+	if b.n == 0 {
+		return b
+	}
+	b.shift = bits.Len64(b.n/uint64(len(b.runs))) - 1
+	b.index = make([]uint32, (b.n-1)>>b.shift+2)
+	at := 0
+	for i := range b.index {
+		for at+1 < len(b.runs) && b.runs[at+1].first <= uint64(i)<<b.shift {
+			at++
+		}
+		b.index[i] = uint32(at)
+	}
+	return b
+}
+
+// find returns the run that holds block i, or nil.
+func (b *Blocks) find(i uint64) *run {
+	if i >= b.n {
+		return nil
+	}
+	low, high := b.index[i>>b.shift], b.index[i>>b.shift+1]
+	for low < high {
+		if mid := (low + high + 1) / 2; b.runs[mid].first <= i {
+			low = mid
+		} else {
+			high = mid - 1
+		}
+	}
+	return &b.runs[low]
+}
+
+// NewIndexedPlan pairs the chosen blocks of two lists.
+func NewIndexedPlan(op Op, local *Blocks, localIndices []int, remote *Blocks, remoteIndices []int) (*Plan, error) {
+	p, err := newPlan(op, local.kind, remote.kind, len(localIndices), len(remoteIndices))
+	if err != nil {
+		return nil, err
+	}
+	if err = p.addBlocks(local, localIndices, remote, remoteIndices); err == nil {
+		err = p.CheckLive()
+	}
+	if err != nil {
+		p.Recycle()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *Plan) addBlocks(local *Blocks, li []int, remote *Blocks, ri []int) error {
+	var s Segment // its L and R are reused for as long as the regions stay the same
+	for i := 0; i < len(li); {
+		l, r := local.find(uint64(li[i])), remote.find(uint64(ri[i]))
+		switch {
+		case l == nil:
+			return Errorf(ErrInvalid, "local index %d, at position %d, is outside a list of %d blocks", li[i], i, local.n)
+		case r == nil:
+			return Errorf(ErrInvalid, "remote index %d, at position %d, is outside a list of %d blocks", ri[i], i, remote.n)
+		case l.len != r.len:
+			return Errorf(ErrMismatch, "at position %d, local block %d has %d bytes and remote block %d has %d",
+				i, li[i], l.len, ri[i], r.len)
+		case len(l.regions) != 1 || len(r.regions) != 1:
+			p.addAcross(l.address(li[i]), r.address(ri[i]), l.len, l.regions, r.regions)
+			i++
+			continue
+		}
+		if len(p.Local) == 0 || p.Local[s.L] != l.regions[0] {
+			s.L = p.internLocal(l.regions[0])
+		}
+		if len(p.Remote) == 0 || p.Remote[s.R] != r.regions[0] {
+			s.R = p.internRemote(r.regions[0])
+		}
+		i += p.addWithin(l, li[i:], r, ri[i:], s.L, s.R)
+	}
+	return nil
+}
+
+func (r *run) address(block int) uint64 { return r.addr + (uint64(block)-r.first)*r.stride }
+
+// addWithin adds blocks for as long as they stay in runs l and r, and returns
+// how many that was. Nearly every block of a KV transfer goes through this loop.
+func (p *Plan) addWithin(l *run, li []int, r *run, ri []int, lRegion, rRegion uint32) int {
+	segs, n := p.Segments, 0
+	for ri = ri[:len(li)]; n < len(li); n++ {
+		a, b := uint64(li[n])-l.first, uint64(ri[n])-r.first
+		if a >= l.count || b >= r.count {
+			break
+		}
+		local, remote := l.addr+a*l.stride, r.addr+b*r.stride
+		if !extend(segs, local, remote, l.len, lRegion, rRegion) {
+			segs = push(segs, local, remote, l.len, lRegion, rRegion)
+		}
+	}
+	p.Segments = segs
+	p.Bytes += uint64(n) * l.len
+	return n
+}

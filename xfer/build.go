@@ -1,0 +1,122 @@
+package xfer
+
+import (
+	"fmt"
+
+	"github.com/ferryxfer/ferry/memreg"
+)
+
+// resolver finds the regions behind the descriptors of one list.
+type resolver struct {
+	table *memreg.Table
+	kind  memreg.Kind
+	// found covers the latest descriptor, in address order. Successive
+	// descriptors mostly share a region, so it doubles as a cache.
+	found []*memreg.Region
+}
+
+func newResolver(table *memreg.Table, kind memreg.Kind, scratch []*memreg.Region) (resolver, error) {
+	if !kind.Valid() {
+		return resolver{}, Errorf(ErrInvalid, "unknown memory kind %v", kind)
+	}
+	return resolver{table: table, kind: kind, found: scratch[:0]}, nil
+}
+
+// holds reports whether the one region of the latest descriptor also holds d.
+func (v *resolver) holds(d *memreg.Desc) bool {
+	return len(v.found) == 1 && v.found[0].Device == d.Device && v.found[0].Contains(d.Addr, d.Len)
+}
+
+// resolve sets found for d, which is not empty.
+func (v *resolver) resolve(d memreg.Desc) error {
+	if v.holds(&d) {
+		return nil
+	}
+	if d.Wraps() {
+		return Errorf(ErrInvalid, "it wraps around the address space")
+	}
+	v.found = v.found[:0]
+	for at := d.Addr; at < d.End(); {
+		r := v.table.Find(v.kind, d.Device, at)
+		if r == nil {
+			return v.missing(d, at)
+		}
+		v.found, at = append(v.found, r), r.End()
+	}
+	return nil
+}
+
+func (v *resolver) missing(d memreg.Desc, at uint64) error {
+	if r := v.table.FindRetired(v.kind, d.Device, at); r != nil {
+		return StaleRegion(r)
+	}
+	if at > d.Addr {
+		return Errorf(ErrNotRegistered, "it runs %d bytes past the end of region %v", d.End()-at, v.found[len(v.found)-1])
+	}
+	if r := v.table.FindAnywhere(at); r != nil {
+		return Errorf(ErrNotRegistered, "wrong kind or device: that address belongs to %v", r)
+	}
+	return ErrNotRegistered
+}
+
+func (v *resolver) blame(what string, i int, d memreg.Desc, err error) error {
+	return fmt.Errorf("%s %d (%v %v): %w", what, i, v.kind, d, err)
+}
+
+// CheckList fails unless live regions of table cover every descriptor of list.
+func CheckList(list memreg.List, table *memreg.Table) error {
+	v, err := newResolver(table, list.Kind, nil)
+	if err != nil {
+		return err
+	}
+	for i, d := range list.Descs {
+		if err := v.resolve(d); err != nil {
+			return v.blame("descriptor", i, d, err)
+		}
+	}
+	return nil
+}
+
+// NewPlan pairs the descriptors of two lists and checks each against its side's table.
+func NewPlan(op Op, local, remote memreg.List, localTable, remoteTable *memreg.Table) (*Plan, error) {
+	p, err := newPlan(op, local.Kind, remote.Kind, len(local.Descs), len(remote.Descs))
+	if err != nil {
+		return nil, err
+	}
+	if err := p.addLists(local, remote, localTable, remoteTable); err != nil {
+		p.Recycle()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *Plan) addLists(local, remote memreg.List, localTable, remoteTable *memreg.Table) error {
+	lv, err := newResolver(localTable, local.Kind, p.scratch[0][:])
+	if err != nil {
+		return err
+	}
+	rv, err := newResolver(remoteTable, remote.Kind, p.scratch[1][:])
+	if err != nil {
+		return err
+	}
+	for i := range local.Descs {
+		l, r := &local.Descs[i], &remote.Descs[i]
+		switch {
+		case l.Len != r.Len:
+			return Errorf(ErrMismatch, "descriptor %d has %d bytes locally and %d remotely", i, l.Len, r.Len)
+		case l.Len == 0:
+		case lv.holds(l) && rv.holds(r): // the regions of the last segment
+			last := &p.Segments[len(p.Segments)-1]
+			p.add(l.Addr, r.Addr, l.Len, last.L, last.R)
+		default:
+			if err := lv.resolve(*l); err != nil {
+				return lv.blame("local descriptor", i, *l, err)
+			}
+			if err := rv.resolve(*r); err != nil {
+				return rv.blame("remote descriptor", i, *r, err)
+			}
+			p.addAcross(l.Addr, r.Addr, l.Len, lv.found, rv.found)
+		}
+	}
+	return nil
+}
