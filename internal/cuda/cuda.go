@@ -1,0 +1,174 @@
+// Package cuda is ferry's binding to the CUDA driver, which it loads at run time.
+//
+// Calls name their device by ordinal and run in its primary context, which is
+// retained on first use for the life of the process. They leave the calling
+// thread's current context as it was.
+package cuda
+
+import (
+	"errors"
+	"os"
+	"sync"
+)
+
+// Driver is what ferry needs of CUDA. It is an interface so that tests can
+// stand in a machine with several GPUs.
+type Driver interface {
+	Devices
+	Memory
+	HostMemory
+	IPC
+	VMM
+	Streams
+	Ordering
+}
+
+// Devices lists the GPUs and connects them.
+type Devices interface {
+	// Devices is indexed by ordinal.
+	Devices() []Device
+	// EnablePeerAccess lets dev reach peer's plain allocations. It may be repeated.
+	EnablePeerAccess(dev, peer int) error
+}
+
+// Device describes one GPU.
+type Device struct {
+	UUID string // as nvidia-smi prints it
+	Name string
+	SMs  int
+}
+
+// Memory allocates and inspects device memory.
+type Memory interface {
+	Alloc(dev int, n uint64) (uint64, error)
+	Free(dev int, addr uint64) error
+	// Available is the device's free memory.
+	Available(dev int) (uint64, error)
+	// Allocation describes the allocation, VMM chunk or pinned host range around
+	// addr. For any other address its Type is Unknown.
+	Allocation(addr uint64) (Allocation, error)
+	// Memcpy copies between any two addresses and waits for the result.
+	Memcpy(dev int, dst, src, n uint64) error
+}
+
+// Allocation is one unit of memory as the driver sees it.
+type Allocation struct {
+	Type       Type
+	Base, Size uint64
+	Device     int
+	ID         uint64 // never reused within the process
+}
+
+// Type says how an Allocation was made, which decides how it can be shared.
+type Type uint8
+
+// The types of allocation.
+const (
+	Unknown Type = iota
+	Pinned       // page-locked host memory
+	Plain        // cuMemAlloc: it has an IPC handle
+	Chunk        // cuMemMap: it may export a file descriptor
+	Private      // a memory pool or managed memory: it cannot be shared
+)
+
+// HostMemory makes host memory reachable by every GPU, at its host address.
+type HostMemory interface {
+	HostAlloc(dev int, n uint64) (uint64, error)
+	HostFree(dev int, addr uint64) error
+	HostRegister(dev int, addr, n uint64) error
+	HostUnregister(dev int, addr uint64) error
+}
+
+// IPC shares Plain allocations between processes.
+type IPC interface {
+	IpcExport(dev int, base uint64) (IpcHandle, error)
+	// IpcOpen returns the base of the allocation, mapped for dev.
+	IpcOpen(dev int, h IpcHandle) (uint64, error)
+	IpcClose(dev int, base uint64) error
+	// Extent is the size of what IpcOpen mapped.
+	Extent(dev int, base uint64) (uint64, error)
+}
+
+// IpcHandle is a CUipcMemHandle.
+type IpcHandle [64]byte
+
+// VMM is the virtual memory API, in units of chunks.
+type VMM interface {
+	Reserve(dev int, n uint64) (uint64, error)
+	// Unreserve frees an address range and unmaps the chunks at its start, given their sizes.
+	Unreserve(dev int, addr, n uint64, chunks []uint64) error
+	// CreateChunk and ImportChunk map a chunk at a reserved address.
+	CreateChunk(dev int, addr, n uint64, exportable bool) error
+	ImportChunk(dev int, addr, n uint64, f *os.File) error
+	ExportChunk(dev int, addr uint64) (*os.File, error)
+	// GrantAccess lets dev read and write whole mapped chunks.
+	GrantAccess(dev int, addr, n uint64) error
+}
+
+// Stream is a CUstream, with the device whose default stream the handles 0 to 2 mean.
+type Stream struct {
+	Device int
+	Handle uintptr
+}
+
+// Streams moves bytes asynchronously.
+type Streams interface {
+	// NewStream makes a non-blocking stream of the highest priority, with the kernel loaded.
+	NewStream(dev int) (Stream, error)
+	// DestroyStream waits for the stream's work first.
+	DestroyStream(s Stream) error
+	// StreamError is the fault, if any, that has stopped the stream's work.
+	StreamError(s Stream) error
+	// Copy queues one copy, then sets the pinned word at flag to seq.
+	Copy(s Stream, c Copy, flag uint64, seq uint32) error
+	// Gather launches the kernel.
+	Gather(s Stream, blocks int, args *Args) error
+}
+
+// Copy is a copy-engine transfer.
+type Copy struct {
+	Piece
+	// Peer selects cuMemcpyPeerAsync, for two GPUs of this process.
+	Peer                 bool
+	SrcDevice, DstDevice int
+}
+
+// Piece is an entry of the kernel's list.
+type Piece struct{ Src, Dst, Len uint64 }
+
+// Args is the kernel's argument; kernel/gather.cu explains the fields.
+type Args struct {
+	List          uint64
+	Whole         Piece
+	Grain         uint64
+	Arrived, Flag uint64
+	Seq           uint32
+	Count, Team   uint32
+}
+
+// Threads is the size of the kernel's thread blocks.
+const Threads = 512
+
+// Event is a CUevent.
+type Event uintptr
+
+// Ordering ties transfers to the application's own streams.
+type Ordering interface {
+	// Record returns a new event that fires after the work now in s.
+	Record(s Stream) (Event, error)
+	Fired(e Event) (bool, error)
+	DestroyEvent(e Event) error
+	// Hold stops s until the pinned word at flag reaches seq.
+	Hold(s Stream, flag uint64, seq uint32) error
+}
+
+// ErrNoPeerAccess means that one GPU cannot address another's memory.
+var ErrNoPeerAccess = errors.New("no peer access")
+
+var current = sync.OnceValues(load)
+
+// Open returns the process's driver. The first call initializes CUDA.
+func Open() (Driver, error) { return current() }
+
+// Use makes Open return d. Tests call it before anything else uses the package.
+func Use(d Driver) { current = func() (Driver, error) { return d, nil } }

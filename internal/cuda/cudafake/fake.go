@@ -1,0 +1,143 @@
+// Package cudafake is a CUDA driver for tests: several GPUs, made of host
+// memory, whose pointers the host cannot read.
+//
+// It is as strict as the real one where ferry could go wrong. A kernel that
+// touches memory out of its GPU's reach kills the context, an IPC handle opens
+// only in another process, and a copy engine cannot cross allocations.
+package cudafake
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/topo"
+	"github.com/ferryxfer/ferry/memreg"
+)
+
+// The machine's eight GPUs, by their fixed numbers. All are joined by NVLink but these two.
+const (
+	PCIeGPU     = 2 // it has peer access, over PCIe
+	IsolatedGPU = 3 // it has no peer access
+)
+
+// Driver implements cuda.Driver and topo.Source.
+type Driver struct {
+	// Counts of the work that streams have been given.
+	Launches, Copies, PeerCopies atomic.Int64
+	// MostBlocks is the largest grid so far.
+	MostBlocks atomic.Int64
+
+	visible []int // GPU numbers, by ordinal
+	devices []cuda.Device
+
+	mu            sync.RWMutex
+	table         memreg.Table // device memory as VRAM and pinned host memory as DRAM, both on device 0
+	memory        map[*memreg.Region]*memory
+	reserved      map[uint64][]byte
+	peers         map[[2]int]bool
+	lastID        uint64
+	streams       map[uintptr]*stream
+	events        map[cuda.Event]*atomic.Bool
+	defaultStream stream
+	fault         atomic.Pointer[error]
+}
+
+// memory is an allocation, a chunk, an IPC mapping or a pinned range.
+type memory struct {
+	cuda.Allocation
+	data       []byte
+	file       *os.File
+	gpu        int   // the number of the GPU that holds it
+	access     []int // ordinals that may touch it
+	exportable bool
+	imported   bool
+}
+
+// New makes a driver that sees the given GPUs in that order, as
+// CUDA_VISIBLE_DEVICES does, or all of them.
+func New(visible ...int) *Driver {
+	if len(visible) == 0 {
+		visible = []int{0, 1, 2, 3, 4, 5, 6, 7}
+	}
+	var devices []cuda.Device
+	for _, gpu := range visible {
+		devices = append(devices, cuda.Device{UUID: UUID(gpu), Name: "Fake GPU", SMs: 132})
+	}
+	return &Driver{
+		visible: visible, devices: devices,
+		memory: map[*memreg.Region]*memory{}, reserved: map[uint64][]byte{}, peers: map[[2]int]bool{},
+		streams: map[uintptr]*stream{}, events: map[cuda.Event]*atomic.Bool{},
+	}
+}
+
+// Install makes d the process's driver and topology.
+func (d *Driver) Install() {
+	cuda.Use(d)
+	topo.Use(d)
+}
+
+// UUID is that of the GPU with a fixed number.
+func UUID(gpu int) string { return fmt.Sprintf("GPU-fake-%d", gpu) }
+
+// Devices implements cuda.Driver.
+func (d *Driver) Devices() []cuda.Device { return d.devices }
+
+func canAccess(a, b int) bool { return a == b || a != IsolatedGPU && b != IsolatedGPU }
+
+// Between implements topo.Source.
+func (*Driver) Between(a, b string) (topo.Link, error) {
+	switch pair := []string{a, b}; {
+	case slices.Contains(pair, UUID(IsolatedGPU)):
+		return topo.Link{Via: "PCIe, across CPU sockets", NoPeerAccess: "the chipset does not support it"}, nil
+	case slices.Contains(pair, UUID(PCIeGPU)):
+		return topo.Link{Via: "PCIe, through one switch"}, nil
+	}
+	return topo.Link{NVLink: true, Via: "NVLink"}, nil
+}
+
+// EnablePeerAccess implements cuda.Driver.
+func (d *Driver) EnablePeerAccess(dev, peer int) error {
+	if !canAccess(d.visible[dev], d.visible[peer]) {
+		return fmt.Errorf("GPU %d has %w to GPU %d", dev, cuda.ErrNoPeerAccess, peer)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.peers[[2]int{dev, peer}] = true
+	return nil
+}
+
+// Fault is what killed the context, or nil.
+func (d *Driver) Fault() error {
+	if fault := d.fault.Load(); fault != nil {
+		return *fault
+	}
+	return nil
+}
+
+// Kill makes the context fail, as after a bad address in any of the application's kernels.
+func (d *Driver) Kill(fault error) { d.fault.CompareAndSwap(nil, &fault) }
+
+// Held counts what is allocated, mapped, pinned or open, to find leaks.
+type Held struct{ Allocations, Imports, Pins, Streams, Events int }
+
+// Held returns the current counts.
+func (d *Driver) Held() Held {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	held := Held{Streams: len(d.streams), Events: len(d.events)}
+	for _, m := range d.memory {
+		switch {
+		case m.imported:
+			held.Imports++
+		case m.Type == cuda.Pinned:
+			held.Pins++
+		default:
+			held.Allocations++
+		}
+	}
+	return held
+}

@@ -1,0 +1,91 @@
+// The gather/scatter kernel: one launch copies a list of pieces of any length
+// and alignment. `make kernels` compiles it into gather.fatbin.
+#include <stdint.h>
+
+// Piece and Args match the Go types of the same names.
+struct Piece {
+  uint64_t src, dst, len;
+};
+
+struct Args {
+  const Piece *list;       // in pinned host memory; null to cut `whole` by `grain`
+  Piece whole;
+  uint64_t grain;
+  unsigned *arrived;       // device memory, zero between launches
+  volatile unsigned *flag; // pinned host memory; takes `seq` when all has landed
+  unsigned seq;
+  unsigned count;          // pieces
+  unsigned team;           // threads to a piece: 8, 16 or 32
+};
+
+constexpr int kThreads = 512;
+
+__device__ Piece piece(const Args &a, unsigned i) {
+  if (a.list) return a.list[i];
+  uint64_t at = i * a.grain;
+  return {a.whole.src + at, a.whole.dst + at, min(a.grain, a.whole.len - at)};
+}
+
+// The 16 bytes that start `shift` bytes (1 to 15) into the aligned words at p.
+__device__ ulonglong2 shifted(const ulonglong2 *p, unsigned shift) {
+  ulonglong2 a = p[0], b = p[1];
+  uint64_t x = shift < 8 ? a.x : a.y, y = shift < 8 ? a.y : b.x, z = shift < 8 ? b.x : b.y;
+  unsigned bits = shift % 8 * 8;
+  if (bits == 0) return {x, y};
+  return {x >> bits | y << (64 - bits), y >> bits | z << (64 - bits)};
+}
+
+// Stores `words` 16-byte words. Each thread has kDepth loads in flight, which
+// lets a few SMs fill a link.
+template <int kDepth, class Load>
+__device__ void stream(ulonglong2 *dst, unsigned words, unsigned lane, unsigned team, Load load) {
+  for (unsigned i = lane; i < words; i += kDepth * team) {
+    ulonglong2 v[kDepth];
+#pragma unroll
+    for (int k = 0; k < kDepth; k++)
+      if (i + k * team < words) v[k] = load(i + k * team);
+#pragma unroll
+    for (int k = 0; k < kDepth; k++)
+      if (i + k * team < words) dst[i + k * team] = v[k];
+  }
+}
+
+// Every load and store stays inside the piece.
+__device__ void copy(const Piece &p, unsigned lane, unsigned team) {
+  const char *src = reinterpret_cast<const char *>(p.src);
+  char *dst = reinterpret_cast<char *>(p.dst);
+  __builtin_assume(__isGlobal(src));
+  __builtin_assume(__isGlobal(dst));
+  unsigned len = p.len, shift = (p.src - p.dst) % 16;
+  unsigned margin = shift ? 16 : 0; // shifted() reads on both sides of its result
+  unsigned head = min(len, unsigned(-p.dst % 16) + margin);
+  unsigned words = (len - head - min(len - head, margin)) / 16;
+
+  auto *from = reinterpret_cast<const ulonglong2 *>(src + head - shift);
+  auto *to = reinterpret_cast<ulonglong2 *>(dst + head);
+  if (shift == 0) stream<8>(to, words, lane, team, [=](unsigned i) { return from[i]; });
+  else stream<4>(to, words, lane, team, [=](unsigned i) { return shifted(from + i, shift); });
+
+  for (unsigned i = lane; i < len - 16 * words; i += team) {
+    unsigned at = i < head ? i : i + 16 * words;
+    dst[at] = src[at];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) ferry_gather(const Args a) {
+  unsigned teams = gridDim.x * blockDim.x / a.team;
+  unsigned i = (blockIdx.x * blockDim.x + threadIdx.x) / a.team;
+  Piece next;
+  if (i < a.count) next = piece(a, i);
+  while (i < a.count) {
+    Piece now = next;
+    i += teams;
+    if (i < a.count) next = piece(a, i); // crosses PCIe while `now` is copied
+    copy(now, threadIdx.x % a.team, a.team);
+  }
+
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence_system();
+  if (gridDim.x == 1 || atomicInc(a.arrived, gridDim.x - 1) == gridDim.x - 1) *a.flag = a.seq;
+}

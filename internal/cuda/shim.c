@@ -1,0 +1,43 @@
+//go:build cgo
+
+#include "shim.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+
+#define X(name, params, args) static int(*name) params;
+FERRY_CUDA_FUNCTIONS(X)
+#undef X
+
+#define X(name, params, args)                             \
+  int in_##name(handle context, UNPACK params) {          \
+    int err = context ? cuCtxPushCurrent_v2(context) : 0; \
+    if (err) return err;                                  \
+    err = name args;                                      \
+    if (context) cuCtxPopCurrent_v2(&context);            \
+    return err;                                           \
+  }
+FERRY_CUDA_FUNCTIONS(X)
+#undef X
+
+int ferry_cuda_load(char *why, size_t n) {
+  void *lib = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+#define X(name, params, args) &&(name = dlsym(lib, #name))
+  if (lib FERRY_CUDA_FUNCTIONS(X)) return 0;
+#undef X
+  snprintf(why, n, "%s", dlerror());
+  return -1;
+}
+
+int ferry_cuda_pointer(u64 p, pointer_info *info) {
+  int attrs[] = {CU_POINTER_ATTRIBUTE_CONTEXT,     CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                 CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                 CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  void *out[] = {&info->context, &info->id, &info->base, &info->size, &info->type, &info->legacy_ipc, &info->device};
+  return cuPointerGetAttributes(sizeof attrs / sizeof *attrs, attrs, out, p);
+}
+
+int ferry_cuda_launch(handle context, handle f, unsigned blocks, unsigned threads, handle s, void *args) {
+  return in_cuLaunchKernel(context, f, blocks, 1, 1, threads, 1, 1, 0, s, &args, NULL);
+}

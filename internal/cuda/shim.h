@@ -1,0 +1,25 @@
+// For each driver function F, in_F(context, ...) calls it with that context
+// current. The current context belongs to the OS thread and goroutines change
+// threads, so it is pushed and popped inside one C call. Context 0 pushes nothing.
+#include "abi.h"
+
+#define X(name, value) name = value,
+enum { FERRY_CUDA_CONSTANTS(X) };
+#undef X
+
+#define UNPACK(...) __VA_ARGS__
+#define X(name, params, args) int in_##name(handle context, UNPACK params);
+FERRY_CUDA_FUNCTIONS(X)
+#undef X
+
+typedef struct {
+  handle context;
+  u64 id, base, size;
+  unsigned type, legacy_ipc;
+  int device;
+} pointer_info;
+
+// Loads the driver. On failure it returns -1 and explains in why.
+int ferry_cuda_load(char *why, size_t n);
+int ferry_cuda_pointer(u64 p, pointer_info *info);
+int ferry_cuda_launch(handle context, handle f, unsigned blocks, unsigned threads, handle s, void *args);
