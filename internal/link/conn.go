@@ -1,0 +1,187 @@
+package link
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/wire"
+)
+
+// Conn is an authenticated connection that is yet to become a control link or a data lane.
+type Conn struct {
+	Sock net.Conn
+	Peer ID
+
+	tls   *tls.Conn // nil when not encrypted
+	under transport
+}
+
+// NewConn wraps a socket that needs no handshake, having come over a control link.
+func NewConn(sock net.Conn) *Conn {
+	return &Conn{Sock: sock, under: transport{Conn: sock, r: &recordReader{r: sock}, w: sock}}
+}
+
+// transport is what TLS runs on. Its two directions can be replaced.
+type transport struct {
+	net.Conn
+	r io.Reader
+	w io.Writer
+}
+
+func (t *transport) Read(p []byte) (int, error)  { return t.r.Read(p) }
+func (t *transport) Write(p []byte) (int, error) { return t.w.Write(p) }
+
+// recordReader never reads past the end of a TLS record, so that plain bytes
+// can follow the last one.
+type recordReader struct {
+	r      io.Reader
+	header []byte // not yet handed over
+	left   int
+}
+
+func (r *recordReader) Read(p []byte) (int, error) {
+	if len(r.header) == 0 && r.left == 0 {
+		header := make([]byte, 5)
+		if _, err := io.ReadFull(r.r, header); err != nil {
+			return 0, err
+		}
+		r.header, r.left = header, int(binary.BigEndian.Uint16(header[3:]))
+	}
+	if len(r.header) > 0 {
+		n := copy(p, r.header)
+		r.header = r.header[n:]
+		return n, nil
+	}
+	n, err := r.r.Read(p[:min(len(p), r.left)])
+	r.left -= n
+	return n, err
+}
+
+// During runs the blocking step f. If it fails, or ctx ends first, the socket is closed.
+func (c *Conn) During(ctx context.Context, f func() error) error {
+	stop := context.AfterFunc(ctx, c.Close)
+	err := f()
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		c.Close()
+	}
+	return err
+}
+
+// Close closes the socket, which ends any read or write on it.
+func (c *Conn) Close() {
+	_ = c.Sock.Close() // often closed already
+}
+
+const maxGreeting = 64 << 10
+
+// Send writes one handshake message.
+func (c *Conn) Send(v any) error {
+	body := wire.Marshal(v)
+	_, err := c.tls.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...))
+	return err
+}
+
+// Receive reads one handshake message.
+func (c *Conn) Receive(v any) error {
+	var n uint32
+	if err := binary.Read(c.tls, binary.LittleEndian, &n); err != nil {
+		return err
+	}
+	if n > maxGreeting {
+		return fmt.Errorf("a handshake message of %d bytes", n)
+	}
+	body, err := readBody(c.tls, nil, int(n))
+	if err != nil {
+		return err
+	}
+	return wire.Unmarshal(body, v)
+}
+
+// readBody reads n bytes into buf, or into memory that grows as they arrive:
+// n is only the peer's claim.
+func readBody(r io.Reader, buf []byte, n int) ([]byte, error) {
+	if n <= cap(buf) {
+		_, err := io.ReadFull(r, buf[:n])
+		return buf[:n], err
+	}
+	var body bytes.Buffer
+	_, err := io.CopyN(&body, r, int64(n))
+	return body.Bytes(), err
+}
+
+// DropTLS ends encryption. Both sides call it after the same handshake message.
+func (c *Conn) DropTLS() { c.tls = nil }
+
+// Encrypted reports whether the connection still runs TLS.
+func (c *Conn) Encrypted() bool { return c.tls != nil }
+
+// Layer puts r and w, which must read and write Sock, beneath any encryption,
+// and returns the ends to use from now on.
+func (c *Conn) Layer(r io.Reader, w io.Writer) (io.Reader, io.Writer) {
+	if c.tls == nil {
+		return r, w
+	}
+	c.under.r, c.under.w = r, w
+	return c.tls, c.tls
+}
+
+// Raw gives system-call access to the socket.
+func (c *Conn) Raw() syscall.RawConn {
+	raw, _ := c.Sock.(syscall.Conn).SyscallConn() // fails only for a nil connection
+	return raw
+}
+
+// Credentials returns the user and the process at the far end of a Unix socket,
+// as this process's namespaces number them. A PID of 0 is not visible from here.
+func (c *Conn) Credentials() (cred *unix.Ucred, err error) {
+	if cerr := c.Raw().Control(func(fd uintptr) {
+		cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	}); cerr != nil {
+		return nil, cerr
+	}
+	return cred, err
+}
+
+// Pair makes a connected pair of Unix sockets: one to use, and one to send to a peer.
+func Pair() (*Conn, *os.File, error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	near, far := os.NewFile(uintptr(fds[0]), "lane"), os.NewFile(uintptr(fds[1]), "lane")
+	defer CloseFiles(near)
+	c, err := FileConn(near)
+	if err != nil {
+		return nil, nil, errors.Join(err, far.Close())
+	}
+	return c, far, nil
+}
+
+// FileConn opens the far end of a Pair. The caller still closes f.
+func FileConn(f *os.File) (*Conn, error) {
+	sock, err := net.FileConn(f)
+	if err != nil {
+		return nil, err
+	}
+	return NewConn(sock), nil
+}
+
+// CloseFiles closes descriptors that were only passed along, skipping nil ones.
+func CloseFiles(files ...*os.File) {
+	for _, f := range files {
+		_ = f.Close() // nothing was written through them
+	}
+}

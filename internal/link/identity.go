@@ -1,0 +1,99 @@
+// Package link connects agents. It authenticates every connection, and runs the
+// control link that carries their notifications, calls, files and heartbeats.
+package link
+
+import (
+	"context"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/subtle"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+)
+
+// ID is the SHA-256 of an agent's public key.
+type ID = [32]byte
+
+// Token is the secret that admits a dialler to an agent's listeners.
+type Token = [32]byte
+
+// ErrWrongAgent means that the agent at an address is not the one that was dialled.
+var ErrWrongAgent = errors.New("a different agent answers there")
+
+// Identity is one incarnation of an agent. Every connection starts with a TLS
+// 1.3 handshake in which both sides prove their ID, after which the dialler
+// shows the listener's token.
+type Identity struct {
+	ID    ID
+	Token Token
+	cert  tls.Certificate
+}
+
+// NewIdentity makes a fresh key and token.
+func NewIdentity() (*Identity, error) {
+	public, private, err := ed25519.GenerateKey(nil)
+	if err != nil {
+		return nil, err
+	}
+	template := new(x509.Certificate) // only its key is ever looked at
+	der, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	if err != nil {
+		return nil, err
+	}
+	id := &Identity{ID: sha256.Sum256(public), cert: tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private}}
+	_, err = rand.Read(id.Token[:])
+	return id, err
+}
+
+// Holds reports whether t is this identity's token.
+func (id *Identity) Holds(t Token) bool { return subtle.ConstantTimeCompare(t[:], id.Token[:]) == 1 }
+
+// config records the other side's ID in c, and pins it if want is not nil.
+func (id *Identity) config(c *Conn, want *ID) *tls.Config {
+	return &tls.Config{
+		MinVersion:                  tls.VersionTLS13,
+		Certificates:                []tls.Certificate{id.cert},
+		ClientAuth:                  tls.RequireAnyClientCert,
+		SessionTicketsDisabled:      true,
+		DynamicRecordSizingDisabled: true,
+		InsecureSkipVerify:          true, // no authority is involved: VerifyConnection pins the key
+		VerifyConnection: func(state tls.ConnectionState) error {
+			key, ok := state.PeerCertificates[0].PublicKey.(ed25519.PublicKey)
+			c.Peer = sha256.Sum256(key)
+			if !ok || want != nil && c.Peer != *want {
+				return ErrWrongAgent
+			}
+			return nil
+		},
+	}
+}
+
+// Client authenticates to the agent want over sock, which it closes on failure.
+func (id *Identity) Client(ctx context.Context, sock net.Conn, want ID, token Token) (*Conn, error) {
+	c := NewConn(sock)
+	c.tls = tls.Client(&c.under, id.config(c, &want))
+	return c, c.During(ctx, func() error {
+		_, err := c.tls.Write(token[:])
+		return err
+	})
+}
+
+func (id *Identity) server(ctx context.Context, sock net.Conn) (*Conn, error) {
+	c := NewConn(sock)
+	c.tls = tls.Server(&c.under, id.config(c, nil))
+	return c, c.During(ctx, func() error {
+		var token Token
+		if _, err := io.ReadFull(c.tls, token[:]); err != nil {
+			return err
+		}
+		if !id.Holds(token) {
+			return fmt.Errorf("%v does not hold this agent's metadata", sock.RemoteAddr())
+		}
+		return nil
+	})
+}
