@@ -1,0 +1,99 @@
+package gpu
+
+import (
+	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// task is the part of a batch that one GPU carries out. Once it is submitted,
+// its queue's lock guards it.
+type task struct {
+	batch  *Batch
+	device *Device
+	write  bool
+	link   *Link
+	// seamless means that every region is one allocation, as a copy engine requires.
+	seamless bool
+	deltas   []uint64 // by remote region: from its owner's addresses to ours
+	reaches  []*Reach // likewise
+
+	rest []xfer.Segment
+	skip uint64 // bytes of rest[0] already issued
+	left uint64 // bytes not yet issued
+	own  []xfer.Segment
+
+	running   int // steps in flight
+	issuedAll bool
+	err       error
+	next      *task
+}
+
+// takeCopy takes n bytes of the first segment.
+func (t *task) takeCopy(n uint64) cuda.Copy {
+	s := &t.rest[0]
+	reach := t.reaches[s.R]
+	c := cuda.Copy{
+		Piece: cuda.Piece{Src: s.Local + t.skip, Dst: s.Remote + reach.Delta + t.skip, Len: n},
+		Peer:  reach.Peer, SrcDevice: t.device.Ordinal, DstDevice: reach.Ordinal,
+	}
+	if !t.write {
+		c.Src, c.Dst, c.SrcDevice, c.DstDevice = c.Dst, c.Src, c.DstDevice, c.SrcDevice
+	}
+	if t.skip, t.left = t.skip+n, t.left-n; t.skip == s.Len {
+		t.rest, t.skip = t.rest[1:], 0
+	}
+	return c
+}
+
+// takeList fills list with pieces of at most grain bytes, and returns their
+// number. It stops before a segment that is better left to a copy engine.
+func (t *task) takeList(list []cuda.Piece, grain uint64) int {
+	rest, deltas, write := t.rest, t.deltas, t.write
+	n, i, skip, taken := 0, 0, t.skip, uint64(0)
+	for ; n < len(list) && i < len(rest); n++ {
+		s := &rest[i]
+		src, dst, size := s.Local+skip, s.Remote+deltas[s.R]+skip, s.Len-skip
+		if size <= grain {
+			i, skip = i+1, 0
+		} else if t.seamless && size >= t.link.bulk {
+			break
+		} else {
+			size, skip = grain, skip+grain
+		}
+		if !write {
+			src, dst = dst, src
+		}
+		p := &list[n]
+		p.Src, p.Dst, p.Len = src, dst, size
+		taken += size
+	}
+	t.rest, t.skip, t.left = rest[i:], skip, t.left-taken
+	return n
+}
+
+type taskList struct{ first, last *task }
+
+func (l *taskList) push(t *task) {
+	if t.next = nil; l.first == nil {
+		l.first = t
+	} else {
+		l.last.next = t
+	}
+	l.last = t
+}
+
+func (l *taskList) pop() *task {
+	t := l.first
+	if l.first = t.next; l.first == nil {
+		l.last = nil
+	}
+	return t
+}
+
+// finish reports the tasks to their batches. No lock may be held.
+func (l *taskList) finish() {
+	for l.first != nil {
+		t := l.pop()
+		t.batch.taskEnded(t.err)
+	}
+}

@@ -1,0 +1,70 @@
+package relay
+
+import (
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/gpu"
+	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// packer copies between users' memory and a buffer. It serves one goroutine.
+type packer struct {
+	host   *backend.Host
+	plan   xfer.Plan
+	buffer [1]*memreg.Region
+	used   []*memreg.Region
+	runner gpu.Runner
+}
+
+// move packs (Write) or unpacks (Read) the Local ranges of segs, which it overwrites.
+func (p *packer) move(op xfer.Op, regions []*memreg.Region, segs []xfer.Segment, b Buffer) error {
+	at, n := b.Addr, 0
+	for i := range segs {
+		s := &segs[i]
+		if last := &segs[max(n-1, 0)]; n > 0 && last.Local+last.Len == s.Local && last.L == s.L {
+			last.Len += s.Len
+		} else {
+			t := &segs[n]
+			t.Local, t.Len, t.L, t.Remote, t.R = s.Local, s.Len, s.L, at, 0
+			n++
+		}
+		at += s.Len
+	}
+	kind := regions[segs[0].L].Kind
+	if kind == memreg.DRAM && b.Region.Kind == memreg.DRAM {
+		return share.Copy(op, segs[:n], nil)
+	}
+	p.buffer[0] = b.Region
+	plan := &p.plan
+	plan.Op, plan.LocalKind, plan.RemoteKind, plan.Bytes = op, kind, b.Region.Kind, b.Len
+	plan.Local, plan.Remote, plan.Segments = regions, p.buffer[:], segs[:n]
+	if len(regions) > n {
+		p.narrow()
+	}
+	if err := gpu.Needs(plan, p.reach); err != nil {
+		return xfer.Errorf(xfer.ErrFault, "%w", err)
+	}
+	return p.runner.Run(p.host.GPUs, plan)
+}
+
+func (p *packer) reach(r *memreg.Region, _ bool, ordinal int) error {
+	if r.Kind == memreg.VRAM {
+		return nil // it has been in reach of its own GPU since it was made
+	}
+	return p.host.GPUs.ReachHost(r, ordinal)
+}
+
+// narrow lists only the regions that this chunk uses, so that its cost does not
+// grow with those of the whole request. A region may be listed more than once.
+func (p *packer) narrow() {
+	p.used = p.used[:0]
+	for i := range p.plan.Segments {
+		s := &p.plan.Segments[i]
+		if r := p.plan.Local[s.L]; len(p.used) == 0 || p.used[len(p.used)-1] != r {
+			p.used = append(p.used, r)
+		}
+		s.L = uint32(len(p.used) - 1)
+	}
+	p.plan.Local = p.used
+}

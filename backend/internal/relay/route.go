@@ -1,0 +1,57 @@
+package relay
+
+import (
+	"context"
+	"runtime"
+	"time"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/spin"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// Lanes is the number of lanes for large requests: each keeps a core busy on either side.
+func Lanes() int { return int(knob("LANES", uint64(min(max(runtime.GOMAXPROCS(0), 2), 8)))) }
+
+// Route implements backend.Route, all but Applies and Describe, over two
+// groups: small requests have a lane of their own, so they never wait behind large ones.
+type Route struct{ express, bulk *Group }
+
+// NewRoute makes a route whose large requests use lanes of the given shape.
+func NewRoute(host *backend.Host, peer *backend.Peer, bulk Shape, open Opener) Route {
+	express := Shape{Lanes: 1, Depth: 16, Chunk: ExpressChunk, Spin: spin.Brief}
+	return Route{NewGroup(host, peer, express, open), NewGroup(host, peer, bulk, open)}
+}
+
+func (r Route) group(plan *xfer.Plan) *Group {
+	if plan.Bytes <= ExpressChunk {
+		return r.express
+	}
+	return r.bulk
+}
+
+// Check implements backend.Route.
+func (r Route) Check(plan *xfer.Plan) error { return r.group(plan).Check() }
+
+// Prepare implements backend.Route.
+func (r Route) Prepare(ctx context.Context, plan *xfer.Plan) error { return r.group(plan).Prepare(ctx) }
+
+// Start implements backend.Route.
+func (r Route) Start(job *backend.Job) { r.group(job.Plan).Start(job) }
+
+// Reap implements backend.Route.
+func (r Route) Reap() {
+	r.express.Reap()
+	r.bulk.Reap()
+}
+
+// Close waits for the lanes to close.
+func (r Route) Close() {
+	r.express.Close()
+	r.bulk.Close()
+}
+
+// Info describes a relayed route with the given rate.
+func Info(mechanism string, gbps float64) backend.Info {
+	return backend.Info{Mechanism: mechanism, Latency: 25 * time.Microsecond, PerSegment: 20 * time.Nanosecond, GBps: gbps}
+}

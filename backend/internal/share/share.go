@@ -1,0 +1,62 @@
+// Package share holds what the backends for one host have in common: mapping a
+// peer's Alloc memory, and copying within this process's address space.
+package share
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// Grant hands a peer the file behind Alloc memory.
+func Grant(r *memreg.Region) (backend.Grant, error) {
+	f := backend.SharedFile(r)
+	if f == nil {
+		return backend.Grant{}, errors.New("the region did not come from Alloc")
+	}
+	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return backend.Grant{}, os.NewSyscallError("dup", err)
+	}
+	return backend.Grant{File: os.NewFile(uintptr(fd), f.Name()), Direct: true}, nil
+}
+
+// Map maps what Grant gave for the peer's region r.
+func Map(r *memreg.Region, g backend.Grant) ([]byte, error) {
+	if g.File == nil {
+		return nil, errors.New("the peer sent no file")
+	}
+	mem, err := hostmem.MapShared(g.File, r.Len)
+	if err == nil {
+		hostmem.Populate(mem)
+	}
+	return mem, err
+}
+
+// Copy moves segments within this address space. Deltas, unless nil, is added
+// to remote addresses by region. A bad address gives an error, not a crash.
+func Copy(op xfer.Op, segs []xfer.Segment, deltas []uint64) error {
+	if err := hostmem.Guard(func() {
+		for i := range segs {
+			s := &segs[i]
+			remote := s.Remote
+			if deltas != nil {
+				remote += deltas[s.R]
+			}
+			if op == xfer.Write {
+				hostmem.Copy(remote, s.Local, s.Len)
+			} else {
+				hostmem.Copy(s.Local, remote, s.Len)
+			}
+		}
+	}); err != nil {
+		return xfer.Errorf(xfer.ErrFault, "%w: memory is read-only, or was unmapped while registered", err)
+	}
+	return nil
+}

@@ -1,0 +1,60 @@
+package backend
+
+import (
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// ErrRouteLost finishes a job whose route stopped working after its Check, with
+// nothing in flight. The agent then selects again.
+var ErrRouteLost = errors.New("the route was lost")
+
+// Job is one posting of a plan. The plan's regions stay registered until Finish.
+type Job struct {
+	Plan *xfer.Plan
+	// Epoch is the peer's fence count when the request was posted.
+	Epoch uint32
+	// Scratch lets a route keep state for the next posting, so that a repost allocates nothing.
+	Scratch any
+	// Owner is told when the job ends.
+	Owner interface{ JobEnded(error) }
+
+	aborted atomic.Pointer[error]
+	spin    atomic.Int64
+}
+
+// Reset readies the job for another posting.
+func (j *Job) Reset() {
+	if j.aborted.Load() != nil {
+		j.aborted.Store(nil)
+	}
+	if j.spin.Load() != 0 {
+		j.spin.Store(0)
+	}
+}
+
+// Finish is called once for each Start, with no lock held, when the route no
+// longer touches local memory. Nil means that every byte has landed. The job
+// may be posted again before Finish returns.
+func (j *Job) Finish(err error) { j.Owner.JobEnded(err) }
+
+// Abort asks the route to stop early. The first cause stands.
+func (j *Job) Abort(cause error) { j.aborted.CompareAndSwap(nil, &cause) }
+
+// Aborted returns the cause given to Abort, or nil.
+func (j *Job) Aborted() error {
+	if cause := j.aborted.Load(); cause != nil {
+		return *cause
+	}
+	return nil
+}
+
+// ExpectSoon tells a waiter that it is worth spinning for up to d, because the
+// job ends without the help of the waiter's core.
+func (j *Job) ExpectSoon(d time.Duration) { j.spin.Store(int64(d)) }
+
+// Spin is the value given to ExpectSoon.
+func (j *Job) Spin() time.Duration { return time.Duration(j.spin.Load()) }

@@ -1,0 +1,86 @@
+package nvlink
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/gpu"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// direct copies with our own GPU, to or from memory that it has mapped.
+type direct struct{ conn *conn }
+
+// Applies excludes ordinary DRAM of another process, which nothing can map.
+func (d *direct) Applies(plan *xfer.Plan) bool {
+	return hasVRAM(plan) && (plan.RemoteKind == memreg.VRAM || d.conn.peer.SameProcess ||
+		!slices.ContainsFunc(plan.Remote, func(r *memreg.Region) bool { return !r.Shared }))
+}
+
+func (d *direct) Check(plan *xfer.Plan) error {
+	return gpu.Needs(plan, func(r *memreg.Region, _ bool, ordinal int) error {
+		if reach, err := d.conn.host.GPUs.Opened(ordinal).Reach(r); reach != nil || err != nil {
+			return err
+		}
+		return backend.ErrUnprepared
+	})
+}
+
+func (d *direct) Prepare(ctx context.Context, plan *xfer.Plan) error {
+	gpus := d.conn.host.GPUs
+	wanted := map[*gpu.Device][]*memreg.Region{}
+	if err := gpu.Needs(plan, func(r *memreg.Region, remote bool, ordinal int) error {
+		device, err := gpus.Device(ordinal)
+		if err != nil {
+			return err
+		}
+		if reach, err := device.Reach(r); reach != nil || err != nil {
+			return err
+		}
+		if remote {
+			wanted[device] = append(wanted[device], r)
+			return nil
+		}
+		return gpus.ReachHost(r, ordinal)
+	}); err != nil {
+		return err
+	}
+	for device, regions := range wanted {
+		if err := d.conn.reach(ctx, device, regions); err != nil {
+			return err
+		}
+	}
+	return d.Check(plan)
+}
+
+func (d *direct) Describe(plan *xfer.Plan) backend.Info {
+	vram := plan.Local[0]
+	if plan.LocalKind != memreg.VRAM {
+		vram = plan.Remote[0]
+	}
+	reach, _ := d.conn.host.GPUs.Opened(gpu.Executor(plan, vram)).Reach(plan.Remote[0])
+	link := reach.Link
+	info := backend.Info{Mechanism: "copy engine", Detail: reach.Detail, Latency: 9 * time.Microsecond, PerSegment: 3}
+	if plan.LocalKind == memreg.DRAM {
+		link = gpu.PCIe
+	}
+	if info.GBps = link.GBps; link.UsesKernel(plan) {
+		info.Mechanism = "gather kernel"
+	}
+	return info
+}
+
+func (d *direct) Start(job *backend.Job) {
+	batch, _ := job.Scratch.(*gpu.Batch)
+	if batch == nil {
+		batch = &gpu.Batch{Owner: job}
+		job.Scratch = batch
+	}
+	job.ExpectSoon(gpu.Spin)
+	d.conn.host.GPUs.Start(batch, job.Plan)
+}
+
+func (*direct) Reap() {}

@@ -1,0 +1,195 @@
+package nvlink
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/gpu"
+	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/internal/topo"
+	"github.com/ferryxfer/ferry/internal/wire"
+	"github.com/ferryxfer/ferry/memreg"
+)
+
+// reach makes the peer's regions reachable from device, or records why they are not.
+func (c *conn) reach(ctx context.Context, device *gpu.Device, regions []*memreg.Region) error {
+	asks := make([]backend.Ask, len(regions))
+	for i, r := range regions {
+		asks[i] = backend.Ask{Region: r, Part: partLayout}
+	}
+	var failed error // for a reason that is not the region's own
+	err := c.peer.Control.Ask(ctx, Name, asks, func(i int, g backend.Grant, err error) {
+		r := regions[i]
+		var reach *gpu.Reach
+		var release func()
+		switch {
+		case failed != nil:
+			return
+		case err != nil:
+		case r.Kind == memreg.DRAM:
+			reach, release, err = c.reachHost(device, r, g)
+		case c.peer.SameProcess:
+			reach, err = reachInProcess(device, r)
+		default:
+			reach, release, err = c.reachAcross(ctx, device, r, g)
+		}
+		if interrupted := (*askError)(nil); errors.As(err, &interrupted) {
+			failed = interrupted.error
+			return
+		}
+		device.SetReach(r, reach, release, err)
+	})
+	return cmp.Or(err, failed)
+}
+
+// askError is a failure to talk to the peer, which says nothing about a region.
+type askError struct{ error }
+
+func (c *conn) reachHost(device *gpu.Device, r *memreg.Region, g backend.Grant) (*gpu.Reach, func(), error) {
+	if c.peer.SameProcess {
+		return device.Pin(r.Addr, r.Len)
+	}
+	mem, err := share.Map(r, g)
+	if err != nil {
+		return nil, nil, err
+	}
+	reach, unpin, err := device.Pin(hostmem.Addr(mem), r.Len)
+	if err != nil {
+		hostmem.Unmap(mem)
+		return nil, nil, err
+	}
+	reach.Delta = hostmem.Addr(mem) - r.Addr
+	return reach, func() {
+		unpin()
+		hostmem.Unmap(mem)
+	}, nil
+}
+
+// between describes the way from device to the GPU that holds r. Ordinals
+// differ between processes, so GPUs are compared by UUID.
+func between(device *gpu.Device, r *memreg.Region, how string) *gpu.Reach {
+	if r.GPU == device.UUID {
+		return &gpu.Reach{Link: gpu.SameGPU, Seamless: true, Detail: how + ", on one GPU"}
+	}
+	link := topo.Between(device.UUID, r.GPU)
+	reach := &gpu.Reach{Link: gpu.PCIe, Seamless: true, Detail: how + ", over " + link.Via}
+	if link.NVLink {
+		reach.Link = gpu.NVLink
+	}
+	return reach
+}
+
+// explain adds what the topology knows to a failure to reach another GPU.
+func explain(device *gpu.Device, r *memreg.Region, err error) error {
+	if r.GPU != device.UUID {
+		if link := topo.Between(device.UUID, r.GPU); link.NoPeerAccess != "" {
+			return fmt.Errorf("no peer access between the GPUs (%s): %s: %w", link.Via, link.NoPeerAccess, err)
+		}
+	}
+	return err
+}
+
+func reachInProcess(device *gpu.Device, r *memreg.Region) (*gpu.Reach, error) {
+	span, err := cuda.Span(device.Driver, r.Device, r.Addr, r.Len)
+	if err != nil {
+		return nil, err
+	}
+	reach := between(device, r, ", within the process")
+	reach.Seamless = gpu.Seamless(span)
+	if r.Device == device.Ordinal {
+		return reach, nil
+	}
+	if err := device.Driver.EnablePeerAccess(device.Ordinal, r.Device); err != nil {
+		return nil, explain(device, r, err)
+	}
+	for _, a := range span {
+		switch a.Type {
+		case cuda.Plain:
+			reach.Peer, reach.Ordinal = true, r.Device
+		case cuda.Chunk: // peer access does not cover VMM memory
+			err = cmp.Or(err, device.Driver.GrantAccess(device.Ordinal, a.Base, a.Size))
+		default:
+			err = errors.New("peer access does not cover memory from cudaMallocAsync or cudaMallocManaged")
+		}
+	}
+	return reach, err
+}
+
+func (c *conn) reachAcross(ctx context.Context, device *gpu.Device, r *memreg.Region, g backend.Grant) (*gpu.Reach, func(), error) {
+	var l layout
+	if err := wire.Unmarshal(g.Data, &l); err != nil {
+		return nil, nil, err
+	}
+	how, open := ", CUDA IPC", func() (mapping, error) { return openHandle(device, &l) }
+	if len(l.Chunks) > 0 {
+		how, open = ", CUDA VMM file descriptors", func() (mapping, error) { return c.openChunks(ctx, device, r, &l) }
+	}
+	key := mappingKey{c.peer.Process, device.Ordinal, fmt.Sprint(l.Base, l.IDs)}
+	m, release, err := mappings.get(key, len(l.Chunks) == 0, open)
+	if err != nil {
+		return nil, nil, explain(device, r, err)
+	}
+	// A bad address in a kernel would kill our context, so the peer's word is not enough.
+	if !(memreg.Desc{Addr: l.Base, Len: m.size}).Contains(r.Addr, r.Len) {
+		release()
+		return nil, nil, errors.New("the region is not inside the allocation that the peer exported")
+	}
+	reach := between(device, r, how)
+	reach.Delta = m.base - l.Base
+	return reach, release, nil
+}
+
+func openHandle(device *gpu.Device, l *layout) (mapping, error) {
+	if len(l.Handle) != len(cuda.IpcHandle{}) {
+		return mapping{}, errors.New("a malformed IPC handle")
+	}
+	base, err := device.Driver.IpcOpen(device.Ordinal, cuda.IpcHandle(l.Handle))
+	if err != nil {
+		return mapping{}, fmt.Errorf("%w; containers need a shared IPC namespace, and both GPUs visible", err)
+	}
+	m := mapping{base: base, close: func() { _ = device.Driver.IpcClose(device.Ordinal, base) }} // fails only if the context is dead
+	if m.size, err = device.Driver.Extent(device.Ordinal, base); err != nil {
+		m.close()
+	}
+	return m, err
+}
+
+func (c *conn) openChunks(ctx context.Context, device *gpu.Device, r *memreg.Region, l *layout) (mapping, error) {
+	var size uint64
+	asks := make([]backend.Ask, len(l.Chunks))
+	for i, n := range l.Chunks {
+		if n == 0 || n > 1<<42 {
+			return mapping{}, errors.New("a malformed list of chunks")
+		}
+		asks[i], size = backend.Ask{Region: r, Part: partFirstChunk + uint32(i)}, size+n
+	}
+	chunks, err := cuda.ReserveChunks(device.Driver, device.Ordinal, size)
+	if err != nil {
+		return mapping{}, err
+	}
+	if askErr := c.peer.Control.Ask(ctx, Name, asks, func(i int, g backend.Grant, refusal error) {
+		if err = cmp.Or(err, refusal); err == nil {
+			err = appendImported(device, chunks, l.Chunks[i], g.File)
+		}
+	}); askErr != nil {
+		err = &askError{askErr}
+	}
+	if err != nil {
+		chunks.Free()
+		return mapping{}, err
+	}
+	return mapping{base: chunks.Addr, size: size, close: chunks.Free}, nil
+}
+
+func appendImported(device *gpu.Device, chunks *cuda.Chunks, n uint64, f *os.File) error {
+	if f == nil {
+		return errors.New("the peer sent no file")
+	}
+	return chunks.Append(n, func(addr uint64) error { return device.Driver.ImportChunk(device.Ordinal, addr, n, f) })
+}

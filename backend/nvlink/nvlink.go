@@ -1,0 +1,96 @@
+// Package nvlink moves GPU memory between agents on one host.
+//
+// The initiator maps the peer's memory, by peer access, CUDA IPC or VMM file
+// descriptors, and copies with one kernel launch or a copy engine. Where it
+// cannot, the owner helps, through a window in GPU or host memory.
+package nvlink
+
+import (
+	"fmt"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/gpu"
+	"github.com/ferryxfer/ferry/backend/internal/relay"
+	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/internal/wire"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// Name selects this backend in Config.Backends.
+const Name = "nvlink"
+
+// What a peer can ask for.
+const (
+	partLayout     = iota // how to map the region
+	partPin               // page-lock DRAM, for a transfer through a GPU window
+	partFirstChunk        // plus i: the file of VMM chunk i
+)
+
+// New makes the backend. CUDA is loaded when a transfer first needs it.
+func New(host *backend.Host) backend.Backend { return nvlink{host} }
+
+type nvlink struct{ host *backend.Host }
+
+func (nvlink) Close() {}
+
+func (n nvlink) Connect(peer *backend.Peer) backend.Conn {
+	c := &conn{host: n.host, peer: peer, staged: staged{relay.NewSharedRoute(n.host, peer, Name)}}
+	c.window.conn = c
+	return c
+}
+
+type conn struct {
+	host   *backend.Host
+	peer   *backend.Peer
+	window window
+	staged staged
+}
+
+func (c *conn) Routes() []backend.Route {
+	return []backend.Route{&direct{conn: c}, &c.window, c.staged}
+}
+
+func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
+	switch {
+	case r.Kind == memreg.VRAM:
+		return c.export(r, part)
+	case part == partLayout && c.peer.SameProcess:
+		return backend.Grant{Direct: true}, nil
+	case part == partLayout:
+		return share.Grant(r)
+	case part == partPin:
+		return backend.Grant{}, c.window.pin(r)
+	}
+	return backend.Grant{}, fmt.Errorf("nothing to grant for part %d of %v", part, r)
+}
+
+func (c *conn) Accept(lane *backend.Lane) (reply []byte, serve func(), err error) {
+	var spec windowSpec
+	if err := wire.Unmarshal(lane.Spec, &spec); err != nil {
+		return nil, nil, err
+	}
+	if spec.GPU == "" {
+		return relay.AcceptShared(c.host, c.peer, lane)
+	}
+	serve, err = c.window.accept(lane, spec)
+	return nil, serve, err
+}
+
+func (c *conn) Close() {
+	c.window.close()
+	c.staged.Close()
+}
+
+func hasVRAM(plan *xfer.Plan) bool {
+	return plan.LocalKind == memreg.VRAM || plan.RemoteKind == memreg.VRAM
+}
+
+// staged is the last resort: each side's GPU copies to or from shared host memory.
+type staged struct{ relay.Route }
+
+func (staged) Applies(plan *xfer.Plan) bool { return hasVRAM(plan) }
+
+func (staged) Describe(*xfer.Plan) backend.Info {
+	return relay.Info("staged copy through pinned host memory", gpu.PCIe.GBps/3)
+}

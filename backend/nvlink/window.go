@@ -1,0 +1,171 @@
+package nvlink
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/gpu"
+	"github.com/ferryxfer/ferry/backend/internal/relay"
+	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/wire"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// window moves our VRAM to or from ordinary DRAM of another process. Only the
+// owner can page-lock that memory, so it has to drive the PCIe copy. It does so
+// against a window in our GPU's memory rather than our buffer itself, so that a
+// stalled owner can never touch the buffer of a request that has ended.
+type window struct {
+	conn *conn
+
+	mu     sync.Mutex
+	groups map[int]*relay.Group // by our GPU
+
+	peerGPU atomic.Pointer[gpu.Device] // as owner: the GPU of the peer's latest window
+}
+
+var windowShape = relay.Shape{
+	Lanes: int(relay.Knob("GLANES", 2)), Depth: int(relay.Knob("GDEPTH", 2)), Chunk: relay.Knob("GCHUNK", 8<<20),
+	Spin: time.Duration(relay.Knob("GSPIN", 500)) * time.Microsecond,
+}
+
+// windowSpec extends relay.Shape, which opens a lane through host memory.
+type windowSpec struct {
+	relay.Shape `msgpack:",inline"`
+	GPU         string `msgpack:"gpu"`
+}
+
+var windowFrom = relay.Knob("GFROM", 2<<20)
+
+// Applies leaves short transfers to host staging, which spares the GPU a switch between contexts.
+func (w *window) Applies(plan *xfer.Plan) bool {
+	return plan.LocalKind == memreg.VRAM && plan.RemoteKind == memreg.DRAM && plan.Bytes >= windowFrom &&
+		!slices.ContainsFunc(plan.Local, func(r *memreg.Region) bool { return r.Device != plan.Local[0].Device })
+}
+
+func (w *window) group(plan *xfer.Plan) *relay.Group {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	ordinal := plan.Local[0].Device
+	if w.groups[ordinal] == nil {
+		if w.groups == nil {
+			w.groups = map[int]*relay.Group{}
+		}
+		w.groups[ordinal] = relay.NewGroup(w.conn.host, w.conn.peer, windowShape,
+			func(ctx context.Context, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
+				return w.open(ctx, w.conn.host.GPUs.Opened(ordinal), shape)
+			})
+	}
+	return w.groups[ordinal]
+}
+
+func (w *window) Check(plan *xfer.Plan) error {
+	if err := w.group(plan).Check(); err != nil {
+		return err
+	}
+	return backend.CheckKept(plan, w)
+}
+
+func (w *window) Prepare(ctx context.Context, plan *xfer.Plan) error {
+	if err := w.group(plan).Prepare(ctx); err != nil {
+		return err
+	}
+	return w.conn.peer.AskAndKeep(ctx, Name, plan, w, partPin,
+		func(*memreg.Region, backend.Grant) (any, func(), error) { return true, nil, nil })
+}
+
+func (*window) Describe(*xfer.Plan) backend.Info {
+	return relay.Info("PCIe copy by the owner, through a GPU window", gpu.PCIe.GBps)
+}
+
+func (w *window) Start(job *backend.Job) { w.group(job.Plan).Start(job) }
+
+func (w *window) each(f func(*relay.Group)) {
+	w.mu.Lock()
+	groups := slices.Collect(maps.Values(w.groups))
+	w.mu.Unlock()
+	for _, g := range groups {
+		f(g)
+	}
+}
+
+func (w *window) Reap()  { w.each((*relay.Group).Reap) }
+func (w *window) close() { w.each((*relay.Group).Close) }
+
+// newWindow maps one VMM chunk, which lives until both processes have unmapped it.
+func newWindow(device *gpu.Device, shape relay.Shape, place func(*cuda.Chunks) error) (*relay.Window, error) {
+	chunks, err := cuda.ReserveChunks(device.Driver, device.Ordinal, shape.WindowSize())
+	if err != nil {
+		return nil, err
+	}
+	if err := place(chunks); err != nil {
+		chunks.Free()
+		return nil, err
+	}
+	r := &memreg.Region{Desc: memreg.Desc{Addr: chunks.Addr, Len: chunks.Size, Device: device.Ordinal}, Kind: memreg.VRAM, GPU: device.UUID}
+	device.SetReach(r, &gpu.Reach{Link: gpu.SameGPU, Seamless: true}, chunks.Free, nil)
+	return &relay.Window{Region: r, Shape: shape}, nil
+}
+
+func (w *window) open(ctx context.Context, device *gpu.Device, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
+	host, n := w.conn.host, shape.WindowSize()
+	release, err := host.Staging.Reserve(n)
+	if err != nil {
+		return nil, nil, err
+	}
+	var file *os.File
+	win, err := newWindow(device, shape, func(chunks *cuda.Chunks) error {
+		err := chunks.Append(n, func(addr uint64) error { return device.Driver.CreateChunk(device.Ordinal, addr, n, true) })
+		if err == nil {
+			file, err = device.Driver.ExportChunk(device.Ordinal, chunks.Addr)
+		}
+		return err
+	})
+	if err != nil {
+		release()
+		return nil, nil, err
+	}
+	win.Region.Keep(host, true, release)
+	lane := &backend.Lane{File: file, Spec: wire.Marshal(&windowSpec{shape, device.UUID})}
+	if _, err := w.conn.peer.Control.OpenLane(ctx, Name, lane); err != nil {
+		win.Close()
+		return nil, nil, err
+	}
+	return lane.Conn, win, nil
+}
+
+func (w *window) accept(lane *backend.Lane, spec windowSpec) (serve func(), err error) {
+	if err := spec.Check(64 << 20); err != nil {
+		return nil, err
+	}
+	device, err := w.conn.host.GPUs.Device(gpu.Nearest(spec.GPU))
+	if err != nil {
+		return nil, err
+	}
+	win, err := newWindow(device, spec.Shape, func(chunks *cuda.Chunks) error {
+		return appendImported(device, chunks, chunks.Size, lane.File)
+	})
+	if err != nil {
+		return nil, err
+	}
+	w.peerGPU.Store(device)
+	return func() { relay.Serve(w.conn.host, w.conn.peer, lane.Conn, spec.Shape, win) }, nil
+}
+
+// pin page-locks r ahead of the first chunk, so that a failure can still become a fallback.
+func (w *window) pin(r *memreg.Region) error {
+	device := w.peerGPU.Load()
+	if device == nil {
+		return errors.New("no GPU window is open")
+	}
+	return w.conn.host.GPUs.ReachHost(r, device.Ordinal)
+}

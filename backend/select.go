@@ -1,0 +1,154 @@
+package backend
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// ErrUnprepared is what Route.Check returns when Prepare is needed.
+var ErrUnprepared = errors.New("the route is not prepared")
+
+// Expected is a reason for passing over a route that nobody need act on, such
+// as the peer being on another host. Any other reason makes a fallback.
+type Expected string
+
+func (e Expected) Error() string { return string(e) }
+
+// Candidate is a route and the backend that offers it.
+type Candidate struct {
+	Backend string
+	Route   Route
+	// Off, if not nil, is why the backend cannot be used with this peer.
+	Off error
+
+	logged atomic.Bool
+}
+
+// Selector picks the fastest route that works, for one control link.
+type Selector struct {
+	Candidates []*Candidate // fastest first
+	Log        *slog.Logger
+}
+
+// Choice is the outcome of a selection.
+type Choice struct {
+	*Candidate
+	Info Info
+
+	passed []passed
+	inline [3]passed
+}
+
+type passed struct {
+	backend string
+	why     error
+}
+
+// Pick chooses without blocking. It returns ErrUnprepared if that takes Prepare.
+func (s *Selector) Pick(plan *xfer.Plan, strict bool, c *Choice) error {
+	return s.choose(plan, strict, c, nil)
+}
+
+// Prepare chooses, and prepares routes as it goes.
+func (s *Selector) Prepare(ctx context.Context, plan *xfer.Plan, strict bool, c *Choice) error {
+	return s.choose(plan, strict, c, func(r Route) (why, fatal error) {
+		why = r.Prepare(ctx, plan)
+		switch {
+		case ctx.Err() != nil:
+			return nil, context.Cause(ctx)
+		case errors.Is(why, xfer.ErrStale):
+			return nil, why
+		}
+		return why, nil
+	})
+}
+
+func (s *Selector) choose(plan *xfer.Plan, strict bool, c *Choice, prepare func(Route) (why, fatal error)) error {
+	if c.passed == nil {
+		c.passed = c.inline[:]
+	}
+	c.Candidate, c.passed = nil, c.passed[:0]
+	for _, candidate := range s.Candidates {
+		if !candidate.Route.Applies(plan) {
+			continue
+		}
+		why := candidate.Off
+		if why == nil {
+			why = candidate.Route.Check(plan)
+		}
+		if why == ErrUnprepared { //nolint:errorlint // never wrapped, and this is the hot path
+			if prepare == nil {
+				return why
+			}
+			var fatal error
+			if why, fatal = prepare(candidate.Route); fatal != nil {
+				return fatal
+			}
+		}
+		if why != nil {
+			c.passed = append(c.passed, passed{candidate.Backend, why})
+			continue
+		}
+		c.Candidate, c.Info = candidate, candidate.Route.Describe(plan)
+		if !c.fallback() {
+			return nil
+		}
+		if strict {
+			return xfer.Errorf(xfer.ErrSlowPath, "%v", c.Path())
+		}
+		if !candidate.logged.Load() && !candidate.logged.Swap(true) {
+			path := c.Path()
+			s.Log.Warn("ferry: using a slower route", "backend", path.Backend, "mechanism", path.Mechanism, "reason", path.Reason)
+		}
+		return nil
+	}
+	return c.noRoute(plan)
+}
+
+func (c *Choice) fallback() bool {
+	for i := range c.passed {
+		if _, expected := c.passed[i].why.(Expected); !expected { //nolint:errorlint // as above
+			return true
+		}
+	}
+	return false
+}
+
+// noRoute wraps the last route's failure, which may be a timeout or a dead peer.
+func (c *Choice) noRoute(plan *xfer.Plan) error {
+	err := xfer.Errorf(xfer.ErrNoRoute, "local %v, remote %v", plan.LocalKind, plan.RemoteKind)
+	for _, p := range c.passed {
+		err = fmt.Errorf("%w; %s: %w", err, p.backend, p.why)
+	}
+	return err
+}
+
+// Path explains the choice.
+func (c *Choice) Path() xfer.Path {
+	var reasons []string
+	for _, p := range c.passed {
+		if reason := p.backend + ": " + p.why.Error(); !slices.Contains(reasons, reason) {
+			reasons = append(reasons, reason)
+		}
+	}
+	path := xfer.Path{Reason: strings.Join(reasons, "; "), Fallback: c.fallback()}
+	if c.Candidate != nil {
+		path.Backend, path.Mechanism = c.Backend, c.Info.Mechanism+c.Info.Detail
+		if len(reasons) == 0 {
+			path.Reason = "the fastest route for this memory"
+		}
+	}
+	return path
+}
+
+// Set copies other.
+func (c *Choice) Set(other *Choice) {
+	c.Candidate, c.Info, c.passed = other.Candidate, other.Info, append(c.inline[:0], other.passed...)
+}

@@ -1,0 +1,93 @@
+// Package shm moves host memory between agents on one host, on several threads.
+//
+// Memory from Alloc is mapped and copied. Other memory goes by process_vm_writev
+// and process_vm_readv, or is packed through a shared window where blocks are
+// small or those calls are denied.
+package shm
+
+import (
+	"fmt"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/relay"
+	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// Name selects this backend in Config.Backends.
+const Name = "shm"
+
+// What a peer can ask for.
+const (
+	partAddress = iota // it is in our process
+	partFile
+	partGuard
+)
+
+// New makes the backend.
+func New(host *backend.Host) backend.Backend {
+	s := &shm{host: host}
+	s.workers.more.L = &s.workers.mu
+	return s
+}
+
+type shm struct {
+	host    *backend.Host
+	workers workers
+}
+
+func (s *shm) Close() { s.workers.close() }
+
+func (s *shm) Connect(peer *backend.Peer) backend.Conn {
+	return &conn{shm: s, peer: peer, packed: packed{relay.NewSharedRoute(s.host, peer, Name)}}
+}
+
+type conn struct {
+	*shm
+	peer   *backend.Peer
+	packed packed
+	guard  guard
+}
+
+func (c *conn) Routes() []backend.Route {
+	return []backend.Route{&mapped{conn: c}, &crossProcess{conn: c}, c.packed}
+}
+
+func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
+	switch {
+	case r.Kind != memreg.DRAM:
+	case part == partAddress && c.peer.SameProcess:
+		return backend.Grant{Direct: true}, nil
+	case part == partFile:
+		return share.Grant(r)
+	case part == partGuard:
+		return c.guard.grant()
+	}
+	return backend.Grant{}, fmt.Errorf("nothing to grant for part %d of %v", part, r)
+}
+
+func (c *conn) Accept(lane *backend.Lane) (reply []byte, serve func(), err error) {
+	return relay.AcceptShared(c.host, c.peer, lane)
+}
+
+func (c *conn) Close() {
+	c.packed.Close()
+	c.guard.close()
+}
+
+func hostOnly(plan *xfer.Plan) bool {
+	return plan.LocalKind == memreg.DRAM && plan.RemoteKind == memreg.DRAM
+}
+
+// packed also takes VRAM, for agents without the nvlink backend.
+type packed struct{ relay.Route }
+
+func (packed) Applies(*xfer.Plan) bool { return true }
+
+func (packed) Describe(plan *xfer.Plan) backend.Info {
+	if hostOnly(plan) {
+		return relay.Info("packed through shared memory", 15)
+	}
+	return relay.Info("staged through shared memory", 15)
+}
