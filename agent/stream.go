@@ -1,0 +1,92 @@
+package agent
+
+import (
+	"context"
+
+	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/spin"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// readiness is the CUDA work that a posting waits for; its zero value is none.
+// The wait is on the host, so that it serves every backend, holds up no other
+// request, and can be cancelled.
+type readiness struct {
+	driver cuda.Driver
+	event  cuda.Event
+	own    bool
+}
+
+func streamFor(plan *xfer.Plan, handle uintptr) cuda.Stream {
+	s := cuda.Stream{Handle: handle}
+	if plan != nil && plan.LocalKind == memreg.VRAM && len(plan.Local) > 0 {
+		s.Device = plan.Local[0].Device
+	}
+	return s
+}
+
+func watch(after xfer.After, plan *xfer.Plan) (readiness, error) {
+	driver, err := cuda.Open()
+	if err != nil {
+		return readiness{}, xfer.Errorf(xfer.ErrNotSupported, "%w", err)
+	}
+	w := readiness{driver, cuda.Event(after.Handle), after.Kind == xfer.AfterStream}
+	if w.own {
+		w.event, err = driver.Record(streamFor(plan, after.Handle))
+	} else {
+		_, err = driver.Fired(w.event)
+	}
+	if err != nil {
+		return readiness{}, xfer.Errorf(xfer.ErrInvalid, "the stream or event: %w", err)
+	}
+	return w, nil
+}
+
+func (w readiness) wait(ctx context.Context) error {
+	if w.driver == nil {
+		return nil
+	}
+	if w.own {
+		defer func() { _ = w.driver.DestroyEvent(w.event) }() // fails only if the context is dead
+	}
+	var err error
+	settled := func() bool {
+		var fired bool
+		fired, err = w.driver.Fired(w.event)
+		return fired || err != nil || ctx.Err() != nil
+	}
+	for began, d := spin.Now(), spin.Brief; !spin.Until(d, settled); d = 0 {
+		spin.Nap(spin.Now() - began)
+	}
+	if err != nil {
+		return xfer.Errorf(xfer.ErrFault, "%w", err)
+	}
+	return context.Cause(ctx)
+}
+
+// StreamWaitXferReq makes the work that is queued on a CUstream or cudaStream_t
+// from now on wait until a posted request has ended. It does not block. The stream
+// goes on whether the request succeeds or fails, so check its outcome as well.
+func (a *Agent) StreamWaitXferReq(r *Request, stream uintptr) error {
+	if err := a.check("stream wait", r); err != nil {
+		return err
+	}
+	driver, err := cuda.Open()
+	if err != nil {
+		return wrap("stream wait", "", xfer.Errorf(xfer.ErrNotSupported, "%w", err))
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.posting == 0 {
+		return r.wrap(errNotPosted)
+	} else if !r.active() {
+		return nil
+	}
+	release, err := cuda.Latch(driver, streamFor(r.job.Plan, stream))
+	if err != nil {
+		return r.wrap(xfer.Errorf(xfer.ErrInvalid, "the stream: %w", err))
+	}
+	r.latches = append(r.latches, release)
+	return nil
+}
