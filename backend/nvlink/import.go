@@ -11,7 +11,6 @@ import (
 	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/backend/internal/share"
 	"github.com/ferryxfer/ferry/internal/cuda"
-	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/internal/topo"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
@@ -55,19 +54,19 @@ func (c *conn) reachHost(device *gpu.Device, r *memreg.Region, g backend.Grant) 
 	if c.peer.SameProcess {
 		return device.Pin(r.Addr, r.Len)
 	}
-	mem, err := share.Map(r, g)
+	addr, unmap, err := share.Map(r, g)
 	if err != nil {
 		return nil, nil, err
 	}
-	reach, unpin, err := device.Pin(hostmem.Addr(mem), r.Len)
+	reach, unpin, err := device.Pin(addr, r.Len)
 	if err != nil {
-		hostmem.Unmap(mem)
+		unmap()
 		return nil, nil, err
 	}
-	reach.Delta = hostmem.Addr(mem) - r.Addr
+	reach.Delta = addr - r.Addr
 	return reach, func() {
 		unpin()
-		hostmem.Unmap(mem)
+		unmap()
 	}, nil
 }
 

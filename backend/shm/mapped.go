@@ -7,7 +7,6 @@ import (
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/share"
-	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -29,8 +28,8 @@ func (m *mapped) Prepare(ctx context.Context, plan *xfer.Plan) error {
 			func(*memreg.Region, backend.Grant) (any, func(), error) { return uint64(0), nil, nil })
 	}
 	return m.conn.peer.AskAndKeep(ctx, Name, plan, m, partFile, func(r *memreg.Region, g backend.Grant) (any, func(), error) {
-		mem, err := share.Map(r, g)
-		return hostmem.Addr(mem) - r.Addr, func() { hostmem.Unmap(mem) }, err
+		addr, unmap, err := share.Map(r, g)
+		return addr - r.Addr, unmap, err
 	})
 }
 

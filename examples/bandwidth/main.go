@@ -94,23 +94,33 @@ func run(ctx context.Context, limit uint64) error {
 	}
 }
 
-// allocate makes the largest pair of buffers that fits, on the GPU if there is
+// allocate gives each agent the largest buffer that fits, on the GPU if there is
 // one, and returns the sender's.
-func allocate(ctx context.Context, sender, receiver *agent.Agent, size uint64) *agent.Buffer {
-	for kind := memreg.VRAM; ; {
-		source, err := sender.Alloc(kind, size)
+func allocate(ctx context.Context, sender, receiver *agent.Agent, size uint64) memreg.List {
+	for ; ; size /= 2 {
+		source, err := sender.Alloc(memreg.VRAM, size)
+		if errors.Is(err, xfer.ErrNotSupported) {
+			size = min(size, hostMemory()/4)
+			must(receiver.RegisterBytes(hugePages(size), agent.WithLabel("inbox")))
+			return must(sender.RegisterBytes(hugePages(size)))
+		}
 		if err == nil {
-			if _, err = receiver.Alloc(kind, size, agent.WithLabel("inbox")); err == nil {
-				return source
+			if _, err = receiver.Alloc(memreg.VRAM, size, agent.WithLabel("inbox")); err == nil {
+				return source.List
 			}
 			check(sender.Free(ctx, source))
 		}
-		if errors.Is(err, xfer.ErrNotSupported) && kind == memreg.VRAM {
-			kind, size = memreg.DRAM, min(size, hostMemory()/4)
-		} else if size /= 2; size < 8 {
+		if size < 16 {
 			log.Fatal(err)
 		}
 	}
+}
+
+// hugePages is like make, but gigabytes of it are much quicker to touch.
+func hugePages(size uint64) []byte {
+	buf := must(syscall.Mmap(-1, 0, int(size), syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON))
+	_ = syscall.Madvise(buf, syscall.MADV_HUGEPAGE) // only a hint
+	return buf
 }
 
 // hostMemory is the power of two below what is free, within any container's limit.

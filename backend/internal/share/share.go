@@ -5,10 +5,12 @@ package share
 import (
 	"errors"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/gate"
 	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
@@ -27,16 +29,30 @@ func Grant(r *memreg.Region) (backend.Grant, error) {
 	return backend.Grant{File: os.NewFile(uintptr(fd), f.Name()), Direct: true}, nil
 }
 
-// Map maps what Grant gave for the peer's region r.
-func Map(r *memreg.Region, g backend.Grant) ([]byte, error) {
+// Map maps what Grant gave for the peer's region r. A goroutine faults the
+// pages in, so a first small transfer does not wait for all of them.
+func Map(r *memreg.Region, g backend.Grant) (addr uint64, unmap func(), err error) {
 	if g.File == nil {
-		return nil, errors.New("the peer sent no file")
+		return 0, nil, errors.New("the peer sent no file")
 	}
 	mem, err := hostmem.MapShared(g.File, r.Len)
-	if err == nil {
-		hostmem.Populate(mem)
+	if err != nil {
+		return 0, nil, err
 	}
-	return mem, err
+	var mapped gate.Gate
+	go func() {
+		for part := range slices.Chunk(mem, 8<<20) {
+			if !mapped.Enter() {
+				return
+			}
+			hostmem.Populate(part)
+			mapped.Leave()
+		}
+	}()
+	return hostmem.Addr(mem), func() {
+		mapped.Shut()
+		hostmem.Unmap(mem)
+	}, nil
 }
 
 // Copy moves segments within this address space. Deltas, unless nil, is added
