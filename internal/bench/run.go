@@ -36,6 +36,7 @@ func Run(ctx context.Context, o Options, config agent.Config, ticket []byte, emi
 	if err := r.control.agent.MakeConnection(ctx, r.control.target); err != nil {
 		return err
 	}
+	ctx = untilPeerDown(ctx, r.control.agent)
 	if err := r.start(ctx, config); err != nil {
 		return err
 	}

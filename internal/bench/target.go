@@ -2,6 +2,7 @@ package bench
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -87,6 +88,19 @@ type control struct {
 	target string
 }
 
+// untilPeerDown ends with a's first lost peer. WaitNotif alone outwaits one that closes in good order.
+func untilPeerDown(ctx context.Context, a *agent.Agent) context.Context {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		for ctx.Err() == nil {
+			if event, err := a.WaitEvent(ctx); err != nil || event.Kind == xfer.PeerDown {
+				cancel(cmp.Or(event.Err, err))
+			}
+		}
+	}()
+	return ctx
+}
+
 func (c control) ask(ctx context.Context, o order) (r report, err error) {
 	var note xfer.Notif
 	if err = send(c.agent, c.target, &o); err == nil {
@@ -94,6 +108,9 @@ func (c control) ask(ctx context.Context, o order) (r report, err error) {
 	}
 	if err == nil {
 		err = json.Unmarshal(note.Msg, &r)
+	}
+	if ctx.Err() != nil {
+		err = context.Cause(ctx)
 	}
 	if r.Error != "" {
 		err = errors.New("the target: " + r.Error)

@@ -38,6 +38,6 @@ int ferry_cuda_pointer(u64 p, pointer_info *info) {
   return cuPointerGetAttributes(sizeof attrs / sizeof *attrs, attrs, out, p);
 }
 
-int ferry_cuda_launch(handle context, handle f, unsigned blocks, unsigned threads, handle s, void *args) {
-  return in_cuLaunchKernel(context, f, blocks, 1, 1, threads, 1, 1, 0, s, &args, NULL);
+int ferry_cuda_launch(handle context, handle f, unsigned blocks, unsigned threads, handle s, char *args) {
+  return in_cuLaunchKernel(context, f, blocks, 1, 1, threads, 1, 1, 0, s, (void **)&args, NULL);
 }

@@ -22,4 +22,4 @@ typedef struct {
 // Loads the driver. On failure it returns -1 and explains in why.
 int ferry_cuda_load(char *why, size_t n);
 int ferry_cuda_pointer(u64 p, pointer_info *info);
-int ferry_cuda_launch(handle context, handle f, unsigned blocks, unsigned threads, handle s, void *args);
+int ferry_cuda_launch(handle context, handle f, unsigned blocks, unsigned threads, handle s, char *args);

@@ -82,7 +82,7 @@ func (d *driver) Copy(s Stream, c Copy, flag uint64, seq uint32) error {
 func (d *driver) Gather(s Stream, blocks int, args *Args) error {
 	state := &d.state[s.Device]
 	return check("cuLaunchKernel", C.ferry_cuda_launch(C.handle(state.context.Load()), C.handle(state.kernel.Load()),
-		C.uint(blocks), Threads, C.handle(s.Handle), unsafe.Pointer(args)))
+		C.uint(blocks), Threads, C.handle(s.Handle), (*C.char)(unsafe.Pointer(args)))) // as char*, cgo does not scan what lies around it
 }
 
 // contextOf returns the context of one of the application's streams.
