@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"runtime"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
@@ -185,15 +186,20 @@ const maxReroutes = 4
 func (o *jobOwner) JobEnded(err error) {
 	r := (*Request)(o)
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if err != nil && errors.Is(err, backend.ErrRouteLost) {
-		if r.reroutes++; r.reroutes <= maxReroutes && r.job.Aborted() == nil {
-			r.proceedLater(readiness{})
-			return
-		}
-		err = xfer.Errorf(xfer.ErrPeerDown, "%w", err)
+	wakes := r.waiting || r.done != nil
+	switch {
+	case err == nil || !errors.Is(err, backend.ErrRouteLost):
+		r.finish(err)
+	case r.reroutes < maxReroutes && r.job.Aborted() == nil:
+		r.reroutes++
+		r.proceedLater(readiness{})
+	default:
+		r.finish(xfer.Errorf(xfer.ErrPeerDown, "%w", err))
 	}
-	r.finish(err)
+	r.mu.Unlock()
+	if wakes {
+		runtime.Gosched() // our caller may spin next, and the waiter is queued behind it
+	}
 }
 
 // finish ends a posting that begin started. It needs r.mu.

@@ -24,6 +24,7 @@ type space struct {
 type node struct {
 	region      *Region
 	furthest    *Region // the subtree's best region by further
+	addr, reach uint64  // where region starts and furthest ends
 	left, right *node
 	priority    uint32
 }
@@ -38,7 +39,7 @@ func (t *Table) Insert(r *Region) {
 	}
 	s := space{r.Kind, r.Device}
 	below, above := split(t.roots[s], r)
-	t.roots[s] = join(join(below, &node{region: r, furthest: r, priority: rand.Uint32()}), above)
+	t.roots[s] = join(join(below, (&node{region: r, addr: r.Addr, priority: rand.Uint32()}).update()), above)
 	t.n++
 }
 
@@ -74,16 +75,18 @@ func (t *Table) ClearRetired() { t.retired = nil }
 // Find returns the region that holds addr and reaches furthest past it, or nil.
 func (t *Table) Find(kind Kind, device int, addr uint64) *Region {
 	var best *Region
-	for n := t.roots[space{kind, device}]; n != nil; {
-		if n.region.Addr > addr {
+	for n := t.roots[space{kind, device}]; n != nil && n.reach > addr; {
+		if n.addr > addr {
 			n = n.left
 			continue
 		}
-		best = further(further(best, n.region), n.left.best())
+		if n.region.End() > addr {
+			best = further(best, n.region)
+		}
+		if n.left != nil && n.left.reach > addr {
+			best = further(best, n.left.furthest)
+		}
 		n = n.right
-	}
-	if best == nil || best.End() <= addr {
-		return nil
 	}
 	return best
 }
@@ -131,7 +134,7 @@ func (t *Table) All() iter.Seq[*Region] {
 }
 
 func (n *node) visit(d Desc, yield func(*Region) bool) bool {
-	if n == nil || n.furthest.End() <= d.Addr {
+	if n == nil || n.reach <= d.Addr {
 		return true
 	}
 	if !n.left.visit(d, yield) {
@@ -152,13 +155,13 @@ func (n *node) best() *Region {
 
 func (n *node) update() *node {
 	n.furthest = further(further(n.left.best(), n.region), n.right.best())
+	n.reach = n.furthest.End()
 	return n
 }
 
 // further prefers the region that ends last, then the outer one, then the newer.
 func further(a, b *Region) *Region {
-	if a == nil || b != nil &&
-		cmp.Or(cmp.Compare(b.End(), a.End()), cmp.Compare(b.Len, a.Len), cmp.Compare(b.Gen, a.Gen)) > 0 {
+	if a == nil || b != nil && (b.End() > a.End() || b.End() == a.End() && (b.Len > a.Len || b.Len == a.Len && b.Gen > a.Gen)) {
 		return b
 	}
 	return a

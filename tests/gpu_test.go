@@ -2,6 +2,7 @@ package tests
 
 import (
 	"errors"
+	"math/rand/v2"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -62,7 +63,7 @@ func TestOrdinaryHostMemoryOfThePeer(t *testing.T) {
 	p := newPair(t, route{backend: "nvlink", local: vram}, allBackends)
 	local, remote := p.buffers(41 * mib)
 	for _, op := range bothOps {
-		for _, spans := range [][]span{{{1, 2, 40*mib + 3}}, scattered(1, 41*mib, 512, 70000, upTo(500))} {
+		for _, spans := range [][]span{{{1, 2, 40*mib + 3}}, scattered(1, 41*mib, 128, 300_000, func(rng *rand.Rand) uint64 { return 100 + rng.Uint64N(28) })} {
 			path := p.move(op, local, remote, spans)
 			assert.Contains(t, path.Mechanism, "GPU window")
 			assert.False(t, path.Fallback)
@@ -90,9 +91,9 @@ func TestKernelCopiesEveryAlignment(t *testing.T) {
 func TestListsLongerThanOneLaunch(t *testing.T) {
 	p := newPair(t, gpuRoute)
 	local, remote := p.buffers(16 * mib)
-	spans := scattered(1, 16*mib, 64, 250_000, upTo(60))
+	spans := scattered(1, 16*mib, 40, 400_000, upTo(38))
 	var requests []*agent.Request
-	for _, part := range [][]span{spans[:30_000], spans[30_000:200_000], spans[200_000:225_000], spans[225_000:]} {
+	for _, part := range [][]span{spans[:50_000], spans[50_000:300_000], spans[300_000:340_000], spans[340_000:]} {
 		requests = append(requests, p.create(xfer.Write, local, remote, part))
 	}
 	for range 2 {

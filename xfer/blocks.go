@@ -196,20 +196,51 @@ func (p *Plan) addBlocks(local *Blocks, li []int, remote *Blocks, ri []int) erro
 func (r *run) address(block int) uint64 { return r.addr + (uint64(block)-r.first)*r.stride }
 
 // addWithin adds blocks for as long as they stay in runs l and r, and returns
-// how many that was. Nearly every block of a KV transfer goes through this loop.
+// how many that was. Nearly every block of a KV transfer goes through here.
 func (p *Plan) addWithin(l *run, li []int, r *run, ri []int, lRegion, rRegion uint32) int {
-	segs, n := p.Segments, 0
-	for ri = ri[:len(li)]; n < len(li); n++ {
-		a, b := uint64(li[n])-l.first, uint64(ri[n])-r.first
-		if a >= l.count || b >= r.count {
+	p.add(l.address(li[0]), r.address(ri[0]), l.len, lRegion, rRegion)
+	if len(li) == 1 || uint64(li[1])-l.first >= l.count {
+		return 1
+	}
+	p.Segments = slices.Grow(p.Segments, len(li))
+	last := len(p.Segments) - 1
+	w := pairing{
+		[2]uint64{l.first, r.first}, [2]uint64{l.count, r.count}, [2]uint64{l.addr, r.addr}, [2]uint64{l.stride, r.stride},
+		l.len, lRegion, rRegion,
+	}
+	n, added := w.fill(p.Segments[last:last+len(li)], li, ri)
+	p.Segments = p.Segments[:last+1+added]
+	p.Bytes += uint64(n-1) * l.len
+	return n
+}
+
+// pairing is two runs behind one pointer, which leaves fill enough registers.
+type pairing struct {
+	first, count, addr, stride [2]uint64
+	len                        uint64
+	l, r                       uint32
+}
+
+// fill goes on from segs[0], which holds the first block. It returns the number
+// of blocks that it has passed, that one included, and of segments added.
+//
+//go:noinline
+func (w *pairing) fill(segs []Segment, li, ri []int) (n, added int) {
+	li, ri = li[:len(segs)], ri[:len(segs)]
+	s := &segs[0]
+	for n = 1; n < len(li); n++ {
+		a, b := uint64(li[n])-w.first[0], uint64(ri[n])-w.first[1]
+		if a >= w.count[0] || b >= w.count[1] {
 			break
 		}
-		local, remote := l.addr+a*l.stride, r.addr+b*r.stride
-		if !extend(segs, local, remote, l.len, lRegion, rRegion) {
-			segs = push(segs, local, remote, l.len, lRegion, rRegion)
+		a, b = a*w.stride[0]+w.addr[0], b*w.stride[1]+w.addr[1]
+		if s.Local+s.Len == a && s.Remote+s.Len == b {
+			s.Len += w.len
+			continue
 		}
+		added++
+		s = &segs[added]
+		s.Local, s.Remote, s.Len, s.L, s.R = a, b, w.len, w.l, w.r
 	}
-	p.Segments = segs
-	p.Bytes += uint64(n) * l.len
-	return n
+	return n, added
 }

@@ -2,6 +2,7 @@ package xfer
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/ferryxfer/ferry/memreg"
 )
@@ -22,14 +23,9 @@ func newResolver(table *memreg.Table, kind memreg.Kind, scratch []*memreg.Region
 	return resolver{table: table, kind: kind, found: scratch[:0]}, nil
 }
 
-// holds reports whether the one region of the latest descriptor also holds d.
-func (v *resolver) holds(d *memreg.Desc) bool {
-	return len(v.found) == 1 && v.found[0].Device == d.Device && v.found[0].Contains(d.Addr, d.Len)
-}
-
-// resolve sets found for d, which is not empty.
+// resolve sets found for d, unless d is empty.
 func (v *resolver) resolve(d memreg.Desc) error {
-	if v.holds(&d) {
+	if d.Len == 0 || len(v.found) == 1 && holds(&v.found[0].Desc, &d) {
 		return nil
 	}
 	if d.Wraps() {
@@ -99,24 +95,53 @@ func (p *Plan) addLists(local, remote memreg.List, localTable, remoteTable *memr
 	if err != nil {
 		return err
 	}
-	for i := range local.Descs {
+	for i := 0; i < len(local.Descs); i++ {
 		l, r := &local.Descs[i], &remote.Descs[i]
-		switch {
-		case l.Len != r.Len:
+		if l.Len != r.Len {
 			return Errorf(ErrMismatch, "descriptor %d has %d bytes locally and %d remotely", i, l.Len, r.Len)
-		case l.Len == 0:
-		case lv.holds(l) && rv.holds(r): // the regions of the last segment
-			last := &p.Segments[len(p.Segments)-1]
-			p.add(l.Addr, r.Addr, l.Len, last.L, last.R)
-		default:
-			if err := lv.resolve(*l); err != nil {
-				return lv.blame("local descriptor", i, *l, err)
-			}
-			if err := rv.resolve(*r); err != nil {
-				return rv.blame("remote descriptor", i, *r, err)
-			}
-			p.addAcross(l.Addr, r.Addr, l.Len, lv.found, rv.found)
+		} else if l.Len == 0 {
+			continue
 		}
+		if err := lv.resolve(*l); err != nil {
+			return lv.blame("local descriptor", i, *l, err)
+		}
+		if err := rv.resolve(*r); err != nil {
+			return rv.blame("remote descriptor", i, *r, err)
+		}
+		p.addAcross(l.Addr, r.Addr, l.Len, lv.found, rv.found)
+		i += p.addSameRegions(local.Descs[i+1:], remote.Descs[i+1:])
 	}
 	return nil
+}
+
+// addSameRegions adds descriptors for as long as they are valid and lie in
+// the regions of the last segment, and returns how many that was.
+func (p *Plan) addSameRegions(local, remote []memreg.Desc) (n int) {
+	p.Segments = slices.Grow(p.Segments, len(local))
+	last := len(p.Segments) - 1
+	segs, remote := p.Segments[last:last+1+len(local)], remote[:len(local)]
+	s, added := &segs[0], 0
+	bounds := [2]memreg.Desc{p.Local[s.L].Desc, p.Remote[s.R].Desc}
+	for ; n < len(local); n++ {
+		l, r := &local[n], &remote[n]
+		if l.Len != r.Len || !holds(&bounds[0], l) || !holds(&bounds[1], r) {
+			break
+		}
+		if p.Bytes += l.Len; s.Local+s.Len == l.Addr && s.Remote+s.Len == r.Addr {
+			s.Len += l.Len
+			continue
+		}
+		added++
+		next := &segs[added]
+		next.Local, next.Remote, next.Len, next.L, next.R = l.Addr, r.Addr, l.Len, s.L, s.R
+		s = next
+	}
+	p.Segments = p.Segments[:last+1+added]
+	return n
+}
+
+// holds reports whether d is not empty and lies in region.
+func holds(region, d *memreg.Desc) bool {
+	offset := d.Addr - region.Addr
+	return offset < region.Len && d.Len-1 < region.Len-offset && d.Device == region.Device
 }

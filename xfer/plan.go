@@ -25,7 +25,7 @@ type Plan struct {
 	Bytes                 uint64
 	Descs                 int
 
-	localIndex, remoteIndex map[*memreg.Region]uint32
+	localIndex, remoteIndex regionIndex
 	scratch                 [2][2]*memreg.Region // saves the resolvers an allocation
 }
 
@@ -49,10 +49,10 @@ func newPlan(op Op, local, remote memreg.Kind, nLocal, nRemote int) (*Plan, erro
 // Recycle lets a later request reuse the plan's storage.
 func (p *Plan) Recycle() {
 	if len(p.Local) > scanned {
-		clear(p.localIndex)
+		clear(p.localIndex.beyond)
 	}
 	if len(p.Remote) > scanned {
-		clear(p.remoteIndex)
+		clear(p.remoteIndex.beyond)
 	}
 	clear(p.Local)
 	clear(p.Remote)
@@ -60,30 +60,40 @@ func (p *Plan) Recycle() {
 	plans.Put(p)
 }
 
-// scanned is how many regions are found by a scan; later ones go in a map.
+// regionIndex finds a region's position in a plan's list.
+type regionIndex struct {
+	// hints is by generation, and may be wrong, so it is never cleared.
+	hints [512]uint32
+	// beyond has the regions after the first few, which are found by a scan.
+	beyond map[*memreg.Region]uint32
+}
+
 const scanned = 8
 
 // intern returns r's position in regions, adding it if it is new.
-func intern(regions *[]*memreg.Region, index *map[*memreg.Region]uint32, r *memreg.Region) uint32 {
-	n := len(*regions)
+func (x *regionIndex) intern(regions *[]*memreg.Region, r *memreg.Region) uint32 {
+	n, hint := len(*regions), &x.hints[r.Gen%uint64(len(x.hints))]
+	if int(*hint) < n && (*regions)[*hint] == r {
+		return *hint
+	}
 	if i := slices.Index((*regions)[:min(n, scanned)], r); i >= 0 {
 		return uint32(i)
 	}
 	if n >= scanned {
-		if i, ok := (*index)[r]; ok {
+		if i, ok := x.beyond[r]; ok {
 			return i
 		}
-		if *index == nil {
-			*index = map[*memreg.Region]uint32{}
+		if x.beyond == nil {
+			x.beyond = map[*memreg.Region]uint32{}
 		}
-		(*index)[r] = uint32(n)
+		x.beyond[r] = uint32(n)
 	}
-	*regions = append(*regions, r)
-	return uint32(n)
+	*regions, *hint = append(*regions, r), uint32(n)
+	return *hint
 }
 
-func (p *Plan) internLocal(r *memreg.Region) uint32  { return intern(&p.Local, &p.localIndex, r) }
-func (p *Plan) internRemote(r *memreg.Region) uint32 { return intern(&p.Remote, &p.remoteIndex, r) }
+func (p *Plan) internLocal(r *memreg.Region) uint32  { return p.localIndex.intern(&p.Local, r) }
+func (p *Plan) internRemote(r *memreg.Region) uint32 { return p.remoteIndex.intern(&p.Remote, r) }
 
 // extend grows the last segment by n bytes if the given addresses continue it on both sides.
 func extend(segs []Segment, local, remote, n uint64, l, r uint32) bool {

@@ -35,7 +35,8 @@ type nvlink struct{ host *backend.Host }
 func (nvlink) Close() {}
 
 func (n nvlink) Connect(peer *backend.Peer) backend.Conn {
-	c := &conn{host: n.host, peer: peer, staged: staged{relay.NewSharedRoute(n.host, peer, Name)}}
+	bulk := relay.Shape{Lanes: relay.Lanes(8), Depth: 2, Chunk: 1 << 20} // a chunk takes PCIe longer than its launch
+	c := &conn{host: n.host, peer: peer, staged: staged{relay.NewSharedRoute(n.host, peer, Name, bulk)}}
 	c.window.conn = c
 	return c
 }

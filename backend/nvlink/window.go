@@ -34,8 +34,15 @@ type window struct {
 }
 
 var windowShape = relay.Shape{
-	Lanes: int(relay.Knob("GLANES", 2)), Depth: int(relay.Knob("GDEPTH", 2)), Chunk: relay.Knob("GCHUNK", 8<<20),
-	Spin: time.Duration(relay.Knob("GSPIN", 500)) * time.Microsecond,
+	Lanes: 2, Depth: 2, Chunk: 32 << 20, Spin: 500 * time.Microsecond,
+	// Kernels of two processes take turns on a GPU, at some 300 µs a turn, so a
+	// list wants few chunks. Copy engines overlap, so one piece wants short ones.
+	Cut: func(plan *xfer.Plan) uint64 {
+		if gpu.PCIe.UsesKernel(plan) {
+			return plan.Bytes
+		}
+		return 8 << 20
+	},
 }
 
 // windowSpec extends relay.Shape, which opens a lane through host memory.
@@ -44,11 +51,10 @@ type windowSpec struct {
 	GPU         string `msgpack:"gpu"`
 }
 
-var windowFrom = relay.Knob("GFROM", 2<<20)
-
-// Applies leaves short transfers to host staging, which spares the GPU a switch between contexts.
+// Applies leaves short lists to host staging, which spares the GPU a switch between contexts.
 func (w *window) Applies(plan *xfer.Plan) bool {
-	return plan.LocalKind == memreg.VRAM && plan.RemoteKind == memreg.DRAM && plan.Bytes >= windowFrom &&
+	return plan.LocalKind == memreg.VRAM && plan.RemoteKind == memreg.DRAM &&
+		(plan.Bytes >= 16<<20 || !gpu.PCIe.UsesKernel(plan)) &&
 		!slices.ContainsFunc(plan.Local, func(r *memreg.Region) bool { return r.Device != plan.Local[0].Device })
 }
 
@@ -118,7 +124,7 @@ func newWindow(device *gpu.Device, shape relay.Shape, place func(*cuda.Chunks) e
 
 func (w *window) open(ctx context.Context, device *gpu.Device, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
 	host, n := w.conn.host, shape.WindowSize()
-	release, err := host.Staging.Reserve(n)
+	release, err := host.Staging.Reserve(memreg.VRAM, n)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -40,7 +40,8 @@ type shm struct {
 func (s *shm) Close() { s.workers.close() }
 
 func (s *shm) Connect(peer *backend.Peer) backend.Conn {
-	return &conn{shm: s, peer: peer, packed: packed{relay.NewSharedRoute(s.host, peer, Name)}}
+	bulk := relay.Shape{Lanes: relay.Lanes(8), Depth: 4, Chunk: 256 << 10} // a lane's window stays in cache
+	return &conn{shm: s, peer: peer, packed: packed{relay.NewSharedRoute(s.host, peer, Name, bulk)}}
 }
 
 type conn struct {

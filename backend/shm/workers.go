@@ -21,7 +21,7 @@ const (
 
 var (
 	maxChunk   = relay.Knob("WCHUNK", 1<<20)
-	maxWorkers = int(relay.Knob("WORKERS", uint64(min(runtime.GOMAXPROCS(0), 12))))
+	maxWorkers = int(relay.Knob("WORKERS", uint64(min(runtime.GOMAXPROCS(0), 8))))
 )
 
 // copier copies a chunk on the calling thread.
@@ -115,7 +115,6 @@ func (w *workers) work() {
 			job, err := t.job, t.err
 			w.mu.Unlock()
 			job.Finish(err)
-			runtime.Gosched() // its waiter would be stuck behind our spin
 			w.mu.Lock()
 		}
 	}

@@ -31,7 +31,10 @@ func (tcp) Close() {}
 
 func (t tcp) Connect(peer *backend.Peer) backend.Conn {
 	c := &conn{host: t.host, peer: peer}
-	bulk := relay.Shape{Lanes: relay.Lanes(), Depth: 8, Chunk: relay.Knob("TCHUNK", staging.BufferSize)}
+	bulk := relay.Shape{Lanes: relay.Lanes(16), Depth: int(relay.Knob("TDEPTH", 4)), Chunk: relay.Knob("TCHUNK", staging.BufferSize)}
+	if peer.Plaintext {
+		bulk.Lanes = relay.Lanes(8)
+	}
 	c.Route = relay.NewRoute(t.host, peer, bulk, c.open)
 	return c
 }

@@ -133,8 +133,18 @@ type Copy struct {
 	SrcDevice, DstDevice int
 }
 
-// Piece is an entry of the kernel's list.
+// Piece is one contiguous copy.
 type Piece struct{ Src, Dst, Len uint64 }
+
+// Entry is a Piece of under 64 KiB in the kernel's list. User addresses have 56
+// bits at most, so it fits one 16-byte read over PCIe.
+type Entry struct{ x, y uint64 }
+
+// Set packs a piece.
+func (e *Entry) Set(src, dst, n uint64) { e.x, e.y = src<<8|n>>8, dst<<8|n&255 }
+
+// Piece unpacks the entry.
+func (e *Entry) Piece() Piece { return Piece{e.x >> 8, e.y >> 8, e.x&255<<8 | e.y&255} }
 
 // Args is the kernel's argument; kernel/gather.cu explains the fields.
 type Args struct {

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/spin"
 )
 
 // Why a link goes down.
@@ -51,7 +53,7 @@ type Link struct {
 	sendMu sync.Mutex
 	w      io.Writer
 	outlet *outlet
-	header [headerSize]byte
+	buf    [256]byte
 
 	calls   calls
 	heard   atomic.Bool
@@ -105,7 +107,8 @@ func (l *Link) Fail(cause error) { l.fail(cause) }
 func (l *Link) Start(h Handler, timeout, peerTimeout time.Duration) {
 	l.handler = h
 	frames := &frameReader{files: new([]*os.File)}
-	var r io.Reader = l.in.Sock
+	socket := NewReader(l.in)
+	var r io.Reader = socket
 	if l.local {
 		r = bufio.NewReader(&fileReader{l.in.Sock.(*net.UnixConn), frames.files, make([]byte, unix.CmsgSpace(4*MaxFiles))})
 	}
@@ -115,7 +118,7 @@ func (l *Link) Start(h Handler, timeout, peerTimeout time.Duration) {
 	} else {
 		CloseFiles(f)
 	}
-	l.running.Go(func() { l.read(frames) })
+	l.running.Go(func() { l.read(frames, socket) })
 	l.running.Go(func() { l.beat(timeout, max(min(timeout, peerTimeout)/5, time.Millisecond)) })
 }
 
@@ -126,9 +129,12 @@ func (l *Link) Send(f Frame) {
 	if len(f.Files) > 0 {
 		l.outlet.attach(f.Files)
 	}
-	_, err := l.w.Write(f.appendHeader(l.header[:0]))
-	if err == nil && len(f.Body) > 0 {
-		_, err = l.w.Write(f.Body)
+	// A short frame goes in one write, and so in one TLS record.
+	first := f.appendHeader(l.buf[:0])
+	n := min(len(f.Body), cap(first)-len(first))
+	_, err := l.w.Write(append(first, f.Body[:n]...))
+	if err == nil && n < len(f.Body) {
+		_, err = l.w.Write(f.Body[n:])
 	}
 	if err != nil {
 		l.fail(err)
@@ -159,7 +165,7 @@ func (l *Link) beat(timeout, interval time.Duration) {
 	}
 }
 
-func (l *Link) read(frames *frameReader) {
+func (l *Link) read(frames *frameReader, socket *Reader) {
 	defer close(l.readEnd)
 	defer func() { CloseFiles(*frames.files...) }()
 	for {
@@ -173,6 +179,10 @@ func (l *Link) read(frames *frameReader) {
 			return
 		}
 		l.heard.Store(true)
+		// A message is often answered at once. A heartbeat is not.
+		if socket.Spin = 0; f.Kind >= FirstUserKind {
+			socket.Spin = spin.Brief
+		}
 		if f.Kind == kindBye {
 			CloseFiles(f.Files...)
 			l.bye = true

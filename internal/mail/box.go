@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 
 	"github.com/ferryxfer/ferry/internal/link"
@@ -113,9 +114,17 @@ func (b *Box) Message(w Wire, f link.Frame) error {
 	if f.Kind == kindAck {
 		return b.tx.acknowledged(f.ID, f.Method == 1)
 	}
+	b.inbox.mu.Lock()
+	err, wakes := b.receive(w, f), b.inbox.parked > 0
+	b.inbox.mu.Unlock()
+	if wakes {
+		runtime.Gosched() // the link may spin next, and the waiter is queued behind it
+	}
+	return err
+}
+
+func (b *Box) receive(w Wire, f link.Frame) error {
 	in := b.inbox
-	in.mu.Lock()
-	defer in.mu.Unlock()
 	if b.rx.wire != w {
 		return nil // the peer sends it again on the next link
 	}

@@ -24,10 +24,10 @@ func knob(name string, def uint64) uint64 {
 const (
 	// maxPieces is the longest list of one launch. A longer one takes several,
 	// each filled while the one before runs.
-	maxPieces  = 40 << 10
+	maxPieces  = 64 << 10
 	ringPieces = 2 * maxPieces
 	flagBytes  = 4096
-	queueBytes = flagBytes + ringPieces*uint64(unsafe.Sizeof(cuda.Piece{}))
+	queueBytes = flagBytes + ringPieces*uint64(unsafe.Sizeof(cuda.Entry{}))
 
 	// maxSteps keeps the driver's queue from filling, which would block a launch.
 	maxSteps = 64
@@ -39,7 +39,7 @@ type queue struct {
 	stream  cuda.Stream
 	device  *Device
 	flag    *atomic.Uint32
-	ring    []cuda.Piece // pinned: the lists of the launches in flight
+	ring    []cuda.Entry // pinned: the lists of the launches in flight
 	arrived uint64
 
 	// due is the flag value at which there is something to do, plus 1<<32; or 0.
@@ -67,7 +67,7 @@ type step struct {
 func (q *queue) open(d *Device, pinned, arrived uint64) (err error) {
 	q.device, q.arrived = d, arrived
 	q.flag = (*atomic.Uint32)(hostmem.Pointer(pinned))
-	q.ring = unsafe.Slice((*cuda.Piece)(hostmem.Pointer(pinned+flagBytes)), ringPieces)
+	q.ring = unsafe.Slice((*cuda.Entry)(hostmem.Pointer(pinned+flagBytes)), ringPieces)
 	if q.stream, err = d.Driver.NewStream(d.Ordinal); err != nil {
 		return err
 	}
@@ -164,7 +164,7 @@ func (q *queue) checkFault() {
 }
 
 // room returns n free, contiguous entries of the ring, or nil.
-func (q *queue) room(n int) []cuda.Piece {
+func (q *queue) room(n int) []cuda.Entry {
 	if q.landed == q.issued {
 		q.ringHead = 0
 		return q.ring[:n]
@@ -201,18 +201,18 @@ func (q *queue) issue(t *task) bool {
 		c := t.takeCopy(min(first, tune.step))
 		err = q.device.Driver.Copy(q.stream, c, q.args.Flag, seq)
 	case alone:
-		whole, grain := t.takeCopy(min(first, tune.step)).Piece, grainFor(first, blocks)
+		whole, grain := t.takeCopy(min(first, tune.step)).Piece, grainFor(first, blocks, kFine)
 		q.args.List, q.args.Whole, q.args.Grain = 0, whole, grain
-		err = q.launch(int((whole.Len+grain-1)/grain), whole.Len, blocks, seq)
+		err = q.launch(int((whole.Len+grain-1)/grain), 32, blocks, seq)
 	default:
-		grain := grainFor(t.left, blocks)
+		grain := grainFor(t.left, blocks, 4<<10)
 		list := q.room(int(min(maxPieces, uint64(len(t.rest))+t.left/grain)))
 		if list == nil {
 			return false
 		}
 		listed = t.takeList(list, grain)
 		q.args.List = uint64(uintptr(unsafe.Pointer(&list[0])))
-		err = q.launch(listed, before-t.left, blocks, seq)
+		err = q.launch(listed, teamFor(listed, before-t.left), blocks, seq)
 	}
 	if err != nil {
 		t.err = xfer.Errorf(xfer.ErrFault, "%w", err)
@@ -227,23 +227,27 @@ func (q *queue) issue(t *task) bool {
 
 const warpsPerBlock = cuda.Threads / 32
 
+var kFine = knob("FINE", 1<<10)
 var kGrain = knob("GRAIN", 32<<10)
 
 // grainFor is the longest piece: short enough that every warp gets some.
-func grainFor(bytes uint64, blocks int) uint64 {
-	grain := uint64(4 << 10)
-	for grain < kGrain && 4*grain*uint64(blocks*warpsPerBlock) <= bytes {
+func grainFor(bytes uint64, blocks int, grain uint64) uint64 {
+	for grain < kGrain && 2*grain*uint64(blocks*warpsPerBlock) <= bytes {
 		grain *= 2
 	}
 	return grain
 }
 
-func (q *queue) launch(pieces int, bytes uint64, blocks int, seq uint32) error {
-	// A thread has 128 bytes in flight, so short pieces need fewer threads each.
+// teamFor gives short pieces fewer threads each, since a thread has 128 bytes in flight.
+func teamFor(pieces int, bytes uint64) int {
 	team := 32
 	for team > 8 && bytes <= uint64(pieces*team*64) {
 		team /= 2
 	}
+	return team
+}
+
+func (q *queue) launch(pieces, team, blocks int, seq uint32) error {
 	q.args.Seq, q.args.Count, q.args.Team = seq, uint32(pieces), uint32(team)
 	return q.device.Driver.Gather(q.stream, min(blocks, (pieces*team+cuda.Threads-1)/cuda.Threads), &q.args)
 }

@@ -47,28 +47,39 @@ func (t *task) takeCopy(n uint64) cuda.Copy {
 
 // takeList fills list with pieces of at most grain bytes, and returns their
 // number. It stops before a segment that is better left to a copy engine.
-func (t *task) takeList(list []cuda.Piece, grain uint64) int {
-	rest, deltas, write := t.rest, t.deltas, t.write
-	n, i, skip, taken := 0, 0, t.skip, uint64(0)
-	for ; n < len(list) && i < len(rest); n++ {
-		s := &rest[i]
-		src, dst, size := s.Local+skip, s.Remote+deltas[s.R]+skip, s.Len-skip
-		if size <= grain {
-			i, skip = i+1, 0
-		} else if t.seamless && size >= t.link.bulk {
+func (t *task) takeList(list []cuda.Entry, grain uint64) (n int) {
+	for n < len(list) && len(t.rest) > 0 {
+		if first := t.rest[0].Len - t.skip; t.seamless && first >= t.link.bulk {
 			break
-		} else {
-			size, skip = grain, skip+grain
+		} else if first > grain || t.skip > 0 {
+			c := t.takeCopy(min(first, grain*uint64(len(list)-n)))
+			for at := uint64(0); at < c.Len; at, n = at+grain, n+1 {
+				list[n].Set(c.Src+at, c.Dst+at, min(grain, c.Len-at))
+			}
+			continue
 		}
-		if !write {
-			src, dst = dst, src
-		}
-		p := &list[n]
-		p.Src, p.Dst, p.Len = src, dst, size
-		taken += size
+		count, size := listShort(list[n:], t.rest, grain, t.deltas, t.write)
+		n, t.rest, t.left = n+count, t.rest[count:], t.left-size
 	}
-	t.rest, t.skip, t.left = rest[i:], skip, t.left-taken
 	return n
+}
+
+// listShort lists leading segments of at most grain bytes, and returns their
+// number and size. It is apart so that its state stays in registers.
+//
+//go:noinline
+func listShort(list []cuda.Entry, segs []xfer.Segment, grain uint64, deltas []uint64, write bool) (n int, size uint64) {
+	segs = segs[:min(len(segs), len(list))]
+	for list = list[:len(segs)]; n < len(segs) && segs[n].Len <= grain; n++ {
+		s := &segs[n]
+		if remote := s.Remote + deltas[s.R]; write {
+			list[n].Set(s.Local, remote, s.Len)
+		} else {
+			list[n].Set(remote, s.Local, s.Len)
+		}
+		size += s.Len
+	}
+	return n, size
 }
 
 type taskList struct{ first, last *task }

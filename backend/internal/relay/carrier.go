@@ -11,6 +11,7 @@ import (
 	"github.com/ferryxfer/ferry/backend/internal/staging"
 	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
 )
 
 func knob(name string, def uint64) uint64 {
@@ -29,6 +30,8 @@ type Shape struct {
 	Depth int           `msgpack:"depth"` // chunks in flight on a lane
 	Chunk uint64        `msgpack:"chunk"` // the most bytes in one
 	Spin  time.Duration `msgpack:"spin"`  // how long a reader polls before it parks
+	// Cut, if set, may choose a smaller chunk for a plan.
+	Cut func(*xfer.Plan) uint64 `msgpack:"-"`
 }
 
 // ExpressChunk is the size up to which a request takes the lane for small ones.

@@ -152,6 +152,9 @@ func (g *Group) Start(job *backend.Job) {
 	t.cursor, t.left = xfer.NewCursor(plan.Segments), plan.Bytes
 	// Cut a modest request finely enough to use every lane.
 	t.chunk = min(g.shape.Chunk, max(g.shape.Chunk/4, ExpressChunk, (plan.Bytes/uint64(len(g.lanes))+4095)&^4095))
+	if g.shape.Cut != nil {
+		t.chunk = min(t.chunk, g.shape.Cut(plan))
+	}
 	t.started, t.err, t.unsure, t.reaped = false, nil, false, false
 	if g.active == nil {
 		g.active = map[*transfer]struct{}{}

@@ -9,14 +9,14 @@ import (
 	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/internal/link"
 	"github.com/ferryxfer/ferry/internal/wire"
+	"github.com/ferryxfer/ferry/memreg"
 )
 
 // NewSharedRoute relays through shared host memory, to the named backend of a
 // peer on this host, whose Accept calls AcceptShared.
-func NewSharedRoute(host *backend.Host, peer *backend.Peer, name string) Route {
-	bulk := Shape{Lanes: Lanes(), Depth: int(knob("SDEPTH", 4)), Chunk: knob("SCHUNK", 256<<10)}
+func NewSharedRoute(host *backend.Host, peer *backend.Peer, name string, bulk Shape) Route {
 	return NewRoute(host, peer, bulk, func(ctx context.Context, shape Shape) (*link.Conn, Carrier, error) {
-		release, err := host.Staging.Reserve(shape.WindowSize())
+		release, err := host.Staging.Reserve(memreg.DRAM, shape.WindowSize())
 		if err != nil {
 			return nil, nil, err
 		}

@@ -30,13 +30,13 @@ type Pool struct {
 
 	mu      sync.Mutex
 	free    []*memreg.Region // newest last: it is the likeliest to be in cache
-	windows uint64           // bytes that are left for windows
+	windows [2]uint64        // bytes that are left for windows, by kind
 	limit   uint64
 }
 
-// NewPool makes a pool of at most limit bytes, which it maps as they are needed.
+// NewPool makes a pool of at most limit bytes of each kind, which it maps as they are needed.
 func NewPool(limit uint64) *Pool {
-	p := &Pool{limit: limit, windows: limit / 2}
+	p := &Pool{limit: limit, windows: [2]uint64{memreg.DRAM: limit / 2, memreg.VRAM: limit}}
 	for i := range p.loans {
 		p.loans[i] = make(chan struct{}, limit/4/BufferSize)
 	}
@@ -77,17 +77,17 @@ func (p *Pool) Put(dir Direction, r *memreg.Region) {
 }
 
 // Reserve accounts for a window of n bytes until release is called.
-func (p *Pool) Reserve(n uint64) (release func(), err error) {
+func (p *Pool) Reserve(kind memreg.Kind, n uint64) (release func(), err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if n > p.windows {
+	if n > p.windows[kind] {
 		return nil, fmt.Errorf("this agent's %d MiB of staging memory is in use; Config.StagingBytes raises it", p.limit>>20)
 	}
-	p.windows -= n
+	p.windows[kind] -= n
 	return func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.windows += n
+		p.windows[kind] += n
 	}, nil
 }
 

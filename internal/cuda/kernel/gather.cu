@@ -2,13 +2,13 @@
 // and alignment. `make kernels` compiles it into gather.fatbin.
 #include <stdint.h>
 
-// Piece and Args match the Go types of the same names.
+// Piece, Args and the list entries match the Go types of those names.
 struct Piece {
   uint64_t src, dst, len;
 };
 
 struct Args {
-  const Piece *list;       // in pinned host memory; null to cut `whole` by `grain`
+  const ulonglong2 *list;  // Entries, in pinned host memory; null to cut `whole` by `grain`
   Piece whole;
   uint64_t grain;
   unsigned *arrived;       // device memory, zero between launches
@@ -21,7 +21,10 @@ struct Args {
 constexpr int kThreads = 512;
 
 __device__ Piece piece(const Args &a, unsigned i) {
-  if (a.list) return a.list[i];
+  if (a.list) {
+    ulonglong2 e = a.list[i];
+    return {e.x >> 8, e.y >> 8, (e.x & 255) << 8 | (e.y & 255)};
+  }
   uint64_t at = i * a.grain;
   return {a.whole.src + at, a.whole.dst + at, min(a.grain, a.whole.len - at)};
 }
