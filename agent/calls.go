@@ -96,8 +96,7 @@ func (s *session) serve(f link.Frame) (*answer, error) {
 	if err := wire.Unmarshal(f.Body, &c); err != nil {
 		return nil, s.broken(err)
 	}
-	// These two are answered even on a link that is going down, and never with a
-	// refusal: their answer is a promise that we have stopped.
+	// These two are never refused, and their answer is a promise that we have stopped.
 	switch view := &s.peer.view; f.Method {
 	case callRevoke:
 		view.release(view.retire(c.Gens))

@@ -46,6 +46,9 @@ func newPlan(op Op, local, remote memreg.Kind, nLocal, nRemote int) (*Plan, erro
 	return p, nil
 }
 
+// HasVRAM reports whether either side is GPU memory.
+func (p *Plan) HasVRAM() bool { return p.LocalKind == memreg.VRAM || p.RemoteKind == memreg.VRAM }
+
 // Recycle lets a later request reuse the plan's storage.
 func (p *Plan) Recycle() {
 	if len(p.Local) > scanned {

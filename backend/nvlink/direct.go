@@ -16,7 +16,7 @@ type direct struct{ conn *conn }
 
 // Applies excludes ordinary DRAM of another process, which nothing can map.
 func (d *direct) Applies(plan *xfer.Plan) bool {
-	return hasVRAM(plan) && (plan.RemoteKind == memreg.VRAM || d.conn.peer.SameProcess ||
+	return plan.HasVRAM() && (plan.RemoteKind == memreg.VRAM || d.conn.peer.SameProcess ||
 		!slices.ContainsFunc(plan.Remote, func(r *memreg.Region) bool { return !r.Shared }))
 }
 

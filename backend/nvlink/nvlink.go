@@ -83,14 +83,10 @@ func (c *conn) Close() {
 	c.staged.Close()
 }
 
-func hasVRAM(plan *xfer.Plan) bool {
-	return plan.LocalKind == memreg.VRAM || plan.RemoteKind == memreg.VRAM
-}
-
 // staged is the last resort: each side's GPU copies to or from shared host memory.
 type staged struct{ relay.Route }
 
-func (staged) Applies(plan *xfer.Plan) bool { return hasVRAM(plan) }
+func (staged) Applies(plan *xfer.Plan) bool { return plan.HasVRAM() }
 
 func (staged) Describe(*xfer.Plan) backend.Info {
 	return relay.Info("staged copy through pinned host memory", gpu.PCIe.GBps/3)

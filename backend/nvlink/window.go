@@ -51,10 +51,10 @@ type windowSpec struct {
 	GPU         string `msgpack:"gpu"`
 }
 
-// Applies leaves short lists to host staging, which spares the GPU a switch between contexts.
+// Applies leaves short transfers to host staging, which spares the GPU a switch between contexts.
 func (w *window) Applies(plan *xfer.Plan) bool {
 	return plan.LocalKind == memreg.VRAM && plan.RemoteKind == memreg.DRAM &&
-		(plan.Bytes >= 16<<20 || !gpu.PCIe.UsesKernel(plan)) &&
+		(plan.Bytes >= 16<<20 || plan.Bytes >= 1<<20 && !gpu.PCIe.UsesKernel(plan)) &&
 		!slices.ContainsFunc(plan.Local, func(r *memreg.Region) bool { return r.Device != plan.Local[0].Device })
 }
 

@@ -16,7 +16,7 @@ import (
 type mapped struct{ conn *conn }
 
 func (m *mapped) Applies(plan *xfer.Plan) bool {
-	return hostOnly(plan) &&
+	return !plan.HasVRAM() &&
 		(m.conn.peer.SameProcess || !slices.ContainsFunc(plan.Remote, func(r *memreg.Region) bool { return !r.Shared }))
 }
 

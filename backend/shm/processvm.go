@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/relay"
 	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
@@ -56,12 +55,12 @@ type crossProcess struct {
 	denied atomic.Pointer[error] // once set, the route is never used again
 }
 
-var packBelow = relay.Knob("PACKBELOW", 8<<10)
+const packBelow = 8 << 10
 
 // Applies leaves lists of small blocks to packing: the kernel pins pages for each block.
 func (x *crossProcess) Applies(plan *xfer.Plan) bool {
 	n := uint64(len(plan.Segments))
-	return hostOnly(plan) && (n <= 32 || plan.Bytes >= n*packBelow)
+	return !plan.HasVRAM() && (n <= 32 || plan.Bytes >= n*packBelow)
 }
 
 var errHidden = errors.New("the peer's process is in another PID namespace, which rules out process_vm_writev; " +

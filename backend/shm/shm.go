@@ -77,17 +77,13 @@ func (c *conn) Close() {
 	c.guard.close()
 }
 
-func hostOnly(plan *xfer.Plan) bool {
-	return plan.LocalKind == memreg.DRAM && plan.RemoteKind == memreg.DRAM
-}
-
 // packed also takes VRAM, for agents without the nvlink backend.
 type packed struct{ relay.Route }
 
 func (packed) Applies(*xfer.Plan) bool { return true }
 
 func (packed) Describe(plan *xfer.Plan) backend.Info {
-	if hostOnly(plan) {
+	if !plan.HasVRAM() {
 		return relay.Info("packed through shared memory", 15)
 	}
 	return relay.Info("staged through shared memory", 15)

@@ -8,21 +8,18 @@ import (
 	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/relay"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 const (
-	minChunk = 128 << 10
+	minChunk, maxChunk = 128 << 10, 1 << 20
 	// maxChunkSegs leaves room for the guard in one process_vm call.
 	maxChunkSegs = 1023
 )
 
-var (
-	maxChunk   = relay.Knob("WCHUNK", 1<<20)
-	maxWorkers = int(relay.Knob("WORKERS", uint64(min(runtime.GOMAXPROCS(0), 8))))
-)
+// maxWorkers saturates the memory of the hosts measured.
+var maxWorkers = min(runtime.GOMAXPROCS(0), 8)
 
 // copier copies a chunk on the calling thread.
 type copier interface {

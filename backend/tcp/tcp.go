@@ -31,12 +31,20 @@ func (tcp) Close() {}
 
 func (t tcp) Connect(peer *backend.Peer) backend.Conn {
 	c := &conn{host: t.host, peer: peer}
-	bulk := relay.Shape{Lanes: relay.Lanes(16), Depth: int(relay.Knob("TDEPTH", 4)), Chunk: relay.Knob("TCHUNK", staging.BufferSize)}
+	bulk := relay.Shape{Lanes: relay.Lanes(16), Depth: 4, Chunk: staging.BufferSize, Cut: cut}
 	if peer.Plaintext {
 		bulk.Lanes = relay.Lanes(8)
 	}
 	c.Route = relay.NewRoute(t.host, peer, bulk, c.open)
 	return c
+}
+
+// cut keeps a chunk in cache between its copies, unless a GPU needs longer ones to pay for its launches.
+func cut(plan *xfer.Plan) uint64 {
+	if plan.HasVRAM() {
+		return staging.BufferSize
+	}
+	return 256 << 10
 }
 
 // conn is its own only route.
@@ -55,7 +63,7 @@ func (c *conn) Describe(plan *xfer.Plan) backend.Info {
 	if c.peer.Plaintext {
 		info = relay.Info("plaintext streams", 10)
 	}
-	if plan.LocalKind == memreg.VRAM || plan.RemoteKind == memreg.VRAM {
+	if plan.HasVRAM() {
 		info.Detail = ", VRAM staged through pinned memory"
 	}
 	return info

@@ -104,6 +104,10 @@ func (l *Link) serve(f Frame) error {
 		c.mu.Lock()
 		c.serving[f.Method]--
 		c.mu.Unlock()
+		if l.ctx.Err() != nil { // from here on, only the goodbye speaks for us
+			CloseFiles(reply.Files...)
+			return
+		}
 		reply.Kind, reply.ID = kindReply, f.ID
 		l.Send(reply)
 	})

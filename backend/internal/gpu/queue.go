@@ -1,8 +1,6 @@
 package gpu
 
 import (
-	"os"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,13 +11,6 @@ import (
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/xfer"
 )
-
-func knob(name string, def uint64) uint64 {
-	if v, err := strconv.ParseUint(os.Getenv("KNOB_"+name), 10, 64); err == nil {
-		return v
-	}
-	return def
-}
 
 const (
 	// maxPieces is the longest list of one launch. A longer one takes several,
@@ -179,8 +170,6 @@ func (q *queue) room(n int) []cuda.Entry {
 	return nil
 }
 
-var kInline = knob("INLINE", 0)
-
 // issue gives the GPU t's next step, or reports that the queue is full.
 func (q *queue) issue(t *task) bool {
 	// Keeping little queued lets a cancel take effect soon.
@@ -190,18 +179,14 @@ func (q *queue) issue(t *task) bool {
 	tune, seq, before := &t.link.tuning, q.issued+1, t.left
 	blocks := max(tune.minBlocks, q.device.SMs/tune.share)
 	first := t.rest[0].Len - t.skip
-	inline := tune.inline
-	if kInline != 0 {
-		inline = kInline
-	}
 	var err error
 	var listed int
 	switch alone := len(t.rest) == 1; {
-	case t.seamless && (first >= tune.bulk || alone && first > inline):
+	case t.seamless && (first >= tune.bulk || alone && first > tune.inline):
 		c := t.takeCopy(min(first, tune.step))
 		err = q.device.Driver.Copy(q.stream, c, q.args.Flag, seq)
 	case alone:
-		whole, grain := t.takeCopy(min(first, tune.step)).Piece, grainFor(first, blocks, kFine)
+		whole, grain := t.takeCopy(min(first, tune.step)).Piece, grainFor(first, blocks, 1<<10)
 		q.args.List, q.args.Whole, q.args.Grain = 0, whole, grain
 		err = q.launch(int((whole.Len+grain-1)/grain), 32, blocks, seq)
 	default:
@@ -227,12 +212,9 @@ func (q *queue) issue(t *task) bool {
 
 const warpsPerBlock = cuda.Threads / 32
 
-var kFine = knob("FINE", 1<<10)
-var kGrain = knob("GRAIN", 32<<10)
-
-// grainFor is the longest piece: short enough that every warp gets some.
+// grainFor is the longest piece: from grain up to 32 KiB, but short enough that every warp gets some.
 func grainFor(bytes uint64, blocks int, grain uint64) uint64 {
-	for grain < kGrain && 2*grain*uint64(blocks*warpsPerBlock) <= bytes {
+	for grain < 32<<10 && 2*grain*uint64(blocks*warpsPerBlock) <= bytes {
 		grain *= 2
 	}
 	return grain

@@ -27,9 +27,9 @@ type tuning struct {
 
 // The links.
 var (
-	SameGPU = &Link{1500, tuning{share: int(knob("SHARE", 2)), minBlocks: 8, inline: 8 << 20, bulk: 32 << 20, step: 8 << 30}}
+	SameGPU = &Link{1500, tuning{share: 2, minBlocks: 8, inline: 8 << 20, bulk: 32 << 20, step: 8 << 30}}
 	NVLink  = &Link{350, tuning{share: 6, minBlocks: 8, inline: 1 << 20, bulk: 16 << 20, step: 4 << 30}}
-	PCIe    = &Link{50, tuning{share: int(knob("PSHARE", 16)), minBlocks: 4, inline: 256 << 10, bulk: 4 << 20, step: 512 << 20}}
+	PCIe    = &Link{50, tuning{share: 16, minBlocks: 4, bulk: 4 << 20, step: 512 << 20}}
 )
 
 // UsesKernel reports whether most of a plan goes through the kernel rather than a copy engine.

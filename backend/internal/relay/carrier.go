@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"os"
-	"strconv"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend/internal/staging"
@@ -13,16 +11,6 @@ import (
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
-
-func knob(name string, def uint64) uint64 {
-	if v, err := strconv.ParseUint(os.Getenv("KNOB_"+name), 10, 64); err == nil {
-		return v
-	}
-	return def
-}
-
-// Knob is temporary.
-var Knob = knob
 
 // Shape is how a group of lanes is laid out. The opener sends it to the owner.
 type Shape struct {

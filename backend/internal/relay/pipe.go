@@ -38,7 +38,7 @@ func newPipe(conn *link.Conn, shape Shape) *Pipe {
 	p.socket.Spin = shape.Spin
 	size := 20 << 10
 	if conn.Encrypted() && shape.Chunk > ExpressChunk {
-		size = int(knob("TLSBUF", 132<<10)) // TLS would otherwise make a system call for every 16 KiB record
+		size = 132 << 10 // TLS would otherwise make a system call for every 16 KiB record
 	}
 	p.out.w = bufio.NewWriterSize(conn.Sock, size)
 	p.Reader, p.w = conn.Layer(bufio.NewReaderSize(socketReader{p}, size), &p.out)

@@ -11,7 +11,7 @@ import (
 )
 
 // Lanes is the number of lanes for large requests, up to most. Each keeps a core busy on either side.
-func Lanes(most int) int { return int(knob("LANES", uint64(min(max(runtime.GOMAXPROCS(0), 2), most)))) }
+func Lanes(most int) int { return min(max(runtime.GOMAXPROCS(0), 2), most) }
 
 // Route implements backend.Route, all but Applies and Describe, over two
 // groups: small requests have a lane of their own, so they never wait behind large ones.
