@@ -1,5 +1,67 @@
+# Whatever the tests need beyond Go, gcc, g++, pip and iproute2 is fetched into .cache.
+CACHE := $(CURDIR)/.cache
+GOLANGCI := $(CACHE)/golangci-lint-2.15.0/golangci-lint
+UCX := $(CACHE)/ucx-1.22/libucx
+CUDA_HEADERS := $(CACHE)/cuda-12.8/nvidia/cuda_runtime/include
+UCX_VERBS := $(CACHE)/ucx-1.22-verbs
+UCX_OLDEST := $(CACHE)/ucx-1.13/usr
+PIP_FETCH := python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target
+
+TEST_ENV := LD_LIBRARY_PATH=$(UCX)/lib FERRY_TEST_UCX_HEADERS=$(UCX)/include FERRY_TEST_CUDA_HEADERS=$(CUDA_HEADERS)
+
+.PHONY: build test lint test-rdma test-ucx-oldest soak fuzz kernels
+
+build:
+	go build -o bin/ ./cmd/ferry ./examples/...
+
+# Everything at full size, and then again, smaller, under the race detector.
+test: $(UCX) $(CUDA_HEADERS)
+	$(TEST_ENV) go test -timeout 30m ./...
+	$(TEST_ENV) go test -timeout 30m -race -short ./...
+	CGO_ENABLED=0 go test -short -run 'TestConformance/(shm|tcp),DRAM-DRAM$$' ./tests
+
+lint: $(GOLANGCI)
+	$(GOLANGCI) run
+	CGO_ENABLED=0 go vet ./...
+
+# Real verbs, over Soft-RoCE in a guest. It needs Debian 12, micromamba and qemu-system-x86.
+test-rdma: $(UCX_VERBS)
+	go test -c -o $(CACHE)/tests.test ./tests
+	scripts/rdma-guest.sh env LD_LIBRARY_PATH=$(UCX_VERBS)/lib UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 \
+		FERRY_TEST_UCX_TRANSPORT=rc_verbs/rxe0:1 FERRY_TIMEOUT=60s CI=true \
+		$(CACHE)/tests.test -test.short -test.v -test.timeout 25m -test.run 'TestVerbs|TestConformance/ucx,(DRAM-DRAM|VRAM-VRAM)$$'
+
+# The oldest UCX that ferry supports, which is Debian 12's.
+test-ucx-oldest: $(UCX_OLDEST)
+	LD_LIBRARY_PATH=$(UCX_OLDEST)/lib/x86_64-linux-gnu FERRY_TEST_UCX_HEADERS=$(UCX_OLDEST)/include \
+		go test -count=1 -short -run 'TestUCX|TestDeclarations|TestPutAndGet|/ucx,DRAM-DRAM$$' ./internal/ucp ./tests
+
+soak: $(UCX)
+	$(TEST_ENV) go test -v -count=1 -timeout 3h -run TestSoak ./tests -transfers 1000000 -kills 1000
+
+FUZZTIME ?= 30s
+fuzz:
+	@for package in $$(go list ./...); do for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz'); do \
+		go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) $$package || exit; done; done
+
+# Use a CUDA 12 toolkit, 12.8 or later: a driver cannot load code from a newer major version.
 NVCC ?= nvcc
 ARCHS := 70 75 80 90 100 120
 kernels:
 	$(NVCC) -O3 -fatbin --no-compress -Wno-deprecated-gpu-targets $(foreach a,$(ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
 		-gencode arch=compute_75,code=compute_75 -o internal/cuda/kernel/gather.fatbin internal/cuda/kernel/gather.cu
+
+$(GOLANGCI):
+	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+$(UCX):
+	$(PIP_FETCH) $(@D) libucx-cu12==1.22.0
+
+$(CUDA_HEADERS):
+	$(PIP_FETCH) $(CACHE)/cuda-12.8 nvidia-cuda-runtime-cu12==12.8.90
+
+$(UCX_VERBS):
+	micromamba create --yes --quiet --always-copy --prefix $@ --channel conda-forge ucx=1.22
+
+$(UCX_OLDEST):
+	mkdir -p $(@D) && cd $(@D) && apt-get download -qq libucx0 libucx-dev libnuma1 && for deb in *.deb; do dpkg -x $$deb .; done

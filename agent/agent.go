@@ -77,7 +77,7 @@ func start(name string, config Config) (*Agent, error) {
 		return nil, xfer.Errorf(xfer.ErrNotSupported, "cannot identify this host: %w", err)
 	}
 	a := &Agent{
-		config: config, id: id, inbox: mail.NewInbox(), host: backend.NewHost(config.Timeout, config.StagingBytes),
+		config: config, id: id, inbox: mail.NewInbox(), host: backend.NewHost(config.Timeout, config.Backends, config.StagingBytes),
 		card: metadata.Card{
 			Name: name, Incarnation: id.ID, Started: time.Now().UnixNano(),
 			Host: strings.TrimSpace(string(bootID)), Process: processID,

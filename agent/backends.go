@@ -8,6 +8,7 @@ import (
 	"github.com/ferryxfer/ferry/backend/nvlink"
 	"github.com/ferryxfer/ferry/backend/shm"
 	"github.com/ferryxfer/ferry/backend/tcp"
+	"github.com/ferryxfer/ferry/backend/ucx"
 	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/xfer"
@@ -33,6 +34,7 @@ var drivers = []driver{
 		return err
 	}},
 	{name: shm.Name, new: shm.New, oneHost: true},
+	{name: ucx.Name, new: ucx.New, probe: ucx.Probe},
 	{name: tcp.Name, new: tcp.New},
 }
 

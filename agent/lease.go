@@ -1,8 +1,10 @@
 package agent
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"slices"
 
@@ -28,13 +30,28 @@ type grant struct {
 	HasFile  bool
 }
 
+// describe is the answer to a plain lease. Direct routes rely on it rather than
+// on a blob that has come by way of others.
+func describe(r *memreg.Region) []byte {
+	b := []byte{byte(r.Kind)}
+	for _, v := range []uint64{r.Addr, r.Len, uint64(r.Device)} {
+		b = binary.AppendUvarint(b, v)
+	}
+	return append(b, r.GPU...)
+}
+
 // leased reports whether all of the plan's remote regions are leased.
 func (s *session) leased(plan *xfer.Plan) bool { return backend.CheckKept(plan, s) == nil }
 
 // prepare leases the plan's regions, and chooses and prepares its route.
 func (s *session) prepare(ctx context.Context, plan *xfer.Plan, strict bool, choice *backend.Choice) error {
 	if err := s.info.AskAndKeep(ctx, "", plan, s, 0,
-		func(*memreg.Region, backend.Grant) (any, func(), error) { return true, nil, nil }); err != nil {
+		func(r *memreg.Region, g backend.Grant) (any, func(), error) {
+			if !bytes.Equal(g.Data, describe(r)) {
+				return nil, nil, xfer.Errorf(xfer.ErrBadMetadata, "the peer does not know region %v as its metadata has it", r)
+			}
+			return true, nil, nil
+		}); err != nil {
 		return cmp.Or(s.down(), err)
 	}
 	if err := s.selector.Prepare(ctx, plan, strict, choice); err != nil {
@@ -134,6 +151,8 @@ func (s *session) grant(conn backend.Conn, gen uint64, part uint32) (g backend.G
 	defer found[0].Gate.Leave()
 	if conn != nil {
 		g, err = conn.Grant(found[0], part)
+	} else {
+		g.Data = describe(found[0])
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

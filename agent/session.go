@@ -219,6 +219,9 @@ func (s *session) awaitRelease() bool {
 	return s.released
 }
 
+// Break implements backend.Control.
+func (s *session) Break(cause error) { s.link.Fail(cause) }
+
 // Message implements link.Handler.
 func (s *session) Message(f link.Frame) error { return s.peer.box.Message(s.link, f) }
 

@@ -13,6 +13,8 @@ import (
 type Host struct {
 	// Timeout is how long a transfer may go without progress.
 	Timeout time.Duration
+	// Named lists the backends that Config.Backends asks for.
+	Named   []string
 	GPUs    *gpu.Engine
 	Staging *staging.Pool
 }
@@ -21,8 +23,8 @@ type Host struct {
 const MinStaging = 4 * staging.BufferSize
 
 // NewHost allocates nothing, and touches no GPU, until something needs it.
-func NewHost(timeout time.Duration, stagingBytes uint64) *Host {
-	return &Host{Timeout: timeout, GPUs: new(gpu.Engine), Staging: staging.NewPool(stagingBytes)}
+func NewHost(timeout time.Duration, named []string, stagingBytes uint64) *Host {
+	return &Host{Timeout: timeout, Named: named, GPUs: new(gpu.Engine), Staging: staging.NewPool(stagingBytes)}
 }
 
 // Close is called after the backends are closed.

@@ -40,6 +40,8 @@ type Control interface {
 	Ask(ctx context.Context, backend string, asks []Ask, each func(i int, g Grant, refusal error)) error
 	// OpenLane connects lane.Conn to the named backend's Accept, and returns its reply.
 	OpenLane(ctx context.Context, backend string, lane *Lane) (reply []byte, err error)
+	// Break takes the link down, which fails the peer's requests and makes it close its Conns.
+	Break(cause error)
 	// Own appends our own regions of those generations, or fails as stale.
 	Own(gens []uint64, regions []*memreg.Region) ([]*memreg.Region, error)
 }

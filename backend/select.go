@@ -124,19 +124,28 @@ func (c *Choice) fallback() bool {
 // noRoute wraps the last route's failure, which may be a timeout or a dead peer.
 func (c *Choice) noRoute(plan *xfer.Plan) error {
 	err := xfer.Errorf(xfer.ErrNoRoute, "local %v, remote %v", plan.LocalKind, plan.RemoteKind)
-	for _, p := range c.passed {
-		err = fmt.Errorf("%w; %s: %w", err, p.backend, p.why)
+	for _, p := range c.reasons() {
+		err = fmt.Errorf("%w; %w", err, p)
 	}
 	return err
+}
+
+// reasons lists why routes were passed over, each reason once.
+func (c *Choice) reasons() (all []error) {
+	for _, p := range c.passed {
+		reason := fmt.Errorf("%s: %w", p.backend, p.why)
+		if !slices.ContainsFunc(all, func(e error) bool { return e.Error() == reason.Error() }) {
+			all = append(all, reason)
+		}
+	}
+	return all
 }
 
 // Path explains the choice.
 func (c *Choice) Path() xfer.Path {
 	var reasons []string
-	for _, p := range c.passed {
-		if reason := p.backend + ": " + p.why.Error(); !slices.Contains(reasons, reason) {
-			reasons = append(reasons, reason)
-		}
+	for _, reason := range c.reasons() {
+		reasons = append(reasons, reason.Error())
 	}
 	path := xfer.Path{Reason: strings.Join(reasons, "; "), Fallback: c.fallback()}
 	if c.Candidate != nil {

@@ -43,7 +43,7 @@ func TestConformance(t *testing.T) {
 		} {
 			t.Run(test.name, func(t *testing.T) { test.run(p.in(t)) })
 		}
-		assert.Empty(t, logged.on(p.us, none{}), "nothing fell back")
+		assert.Equal(t, r.fallsBack(), logged.on(p.us, none{}) != "", "the log: %s", logged.on(p.us, none{}))
 		events := p.GetEvents()
 		assert.Equal(t, []xfer.Event{{Peer: "target", Kind: xfer.PeerUp}}, events, "one link served throughout")
 	})
@@ -68,7 +68,7 @@ func shapes(p *pair) {
 	} {
 		for _, op := range bothOps {
 			p.t.Log(name, op)
-			require.False(p.t, p.move(op, local, remote, spans).Fallback)
+			require.Equal(p.t, p.route.fallsBack(), p.move(op, local, remote, spans).Fallback)
 		}
 	}
 	local.requireUntouched()
@@ -136,14 +136,14 @@ func adjacentAndNested(p *pair) {
 		{2000, 2000, 500}, {500, 500, 9000}, // nested and overlapping
 	})
 	for _, op := range bothOps {
-		require.False(p.t, p.move(op, local, remote, []span{{5, 3, 2*mib + 1000}}).Fallback, "across two seams")
-		require.False(p.t, p.move(op, local, remote, []span{{2000, 2100, 300}, {900, 990, 200}}).Fallback)
+		require.Equal(p.t, p.route.fallsBack(), p.move(op, local, remote, []span{{5, 3, 2*mib + 1000}}).Fallback, "across two seams")
+		require.Equal(p.t, p.route.fallsBack(), p.move(op, local, remote, []span{{2000, 2100, 300}, {900, 990, 200}}).Fallback)
 	}
 	first := func(l memreg.List) memreg.List { return memreg.List{Kind: l.Kind, Descs: l.Descs[:1]} }
 	deregister.on(p.us, first(ours))
 	deregister.on(p.target, first(theirs))
 	for _, op := range bothOps {
-		require.False(p.t, p.move(op, local, remote, []span{{1002, 1004, 2 * mib}}).Fallback, "the other views live on")
+		require.Equal(p.t, p.route.fallsBack(), p.move(op, local, remote, []span{{1002, 1004, 2 * mib}}).Fallback, "the other views live on")
 	}
 }
 

@@ -11,6 +11,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
+	"github.com/ferryxfer/ferry/backend/ucx"
 	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/cuda/cudafake"
 )
@@ -75,6 +78,27 @@ func needFake(t *testing.T) {
 	if fake == nil {
 		t.Skipf("it stages a machine that only the fake driver can be; set %s=0,1,2,3,4,5,6,7", fakeGPUsEnv)
 	}
+}
+
+// need skips a test that lacks something which make test provides. In CI that is a failure.
+func need(t testing.TB, what string, err error) {
+	t.Helper()
+	if err != nil && os.Getenv("CI") == "" {
+		t.Skipf("it needs %s: %v", what, err)
+	}
+	require.NoError(t, err, "it needs %s", what)
+}
+
+// ucxTransport is the transport/device that UCX must choose. make test-rdma sets it.
+var (
+	ucxTransport = cmp.Or(os.Getenv("FERRY_TEST_UCX_TRANSPORT"), "tcp/lo")
+	onVerbs      = !strings.HasPrefix(ucxTransport, "tcp")
+)
+
+func needUCX(t testing.TB) {
+	t.Helper()
+	_, err := ucx.Version()
+	need(t, "UCX, which make test fetches", err)
 }
 
 // patience bounds waits that should end long before. It is no measure of speed.

@@ -200,8 +200,8 @@ func spawn(t testing.TB, name string, s setup) *node {
 		n.cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{ContainerID: 0, HostID: os.Getegid(), Size: 1}}
 	}
 	err := n.cmd.Start()
-	if n.dead = err != nil; n.dead && s.clone != 0 && os.Getenv("CI") == "" {
-		t.Skipf("this user cannot make namespaces: %v", err)
+	if n.dead = err != nil; s.clone != 0 {
+		need(t, "the right to make namespaces", err)
 	}
 	require.NoError(t, err)
 	n.client = rpc.NewClient(must(net.FileConn(ours)))

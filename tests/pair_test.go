@@ -56,6 +56,11 @@ func (r route) config() agent.Config {
 	return agent.Config{Backends: []string{r.backend}, Plaintext: r.plaintext}
 }
 
+// fallsBack reports whether the route is slower than its hardware would allow: RDMA cannot reach a fake GPU.
+func (r route) fallsBack() bool {
+	return r.backend == "ucx" && onVerbs && fake != nil && (r.local == vram || r.remote == vram)
+}
+
 // routes lists every backend with every kind of memory that it moves, in two processes and in one.
 func routes() (all []route) {
 	for _, r := range []route{
@@ -67,6 +72,9 @@ func routes() (all []route) {
 		{backend: "nvlink", remote: vram},
 		{backend: "nvlink", local: vram},
 		{backend: "nvlink", local: vram, source: fromAlloc},
+		{backend: "ucx"},
+		{backend: "ucx", local: vram, remote: vram},
+		{backend: "ucx", remote: vram},
 		{backend: "tcp"},
 		{backend: "tcp", plaintext: true},
 		{backend: "tcp", local: vram, remote: vram},
@@ -89,7 +97,12 @@ func faultRoutes() []route {
 
 func eachRoute(t *testing.T, routes []route, test func(*testing.T, route)) {
 	for _, r := range routes {
-		t.Run(r.String(), func(t *testing.T) { test(t, r) })
+		t.Run(r.String(), func(t *testing.T) {
+			if r.backend == "ucx" {
+				needUCX(t)
+			}
+			test(t, r)
+		})
 	}
 }
 
@@ -255,6 +268,9 @@ func (p *pair) move(op xfer.Op, local, remote *buffer, spans []span) xfer.Path {
 	path := req.Path()
 	if p.route.backend != "" {
 		require.Equal(p.t, p.route.backend, path.Backend, path)
+	}
+	if path.Backend == "ucx" {
+		require.Contains(p.t, path.Mechanism, "over "+ucxTransport)
 	}
 	require.NoError(p.t, p.ReleaseXferReq(req))
 	return path

@@ -46,6 +46,7 @@ typedef struct { int type, requestedHandleTypes; location location; void *win32H
   X(cuGetErrorName, (int code, const char **name), (code, name)) \
   X(cuDeviceGetCount, (int *n), (n)) \
   X(cuDeviceGetName, (char *name, int n, int dev), (name, n, dev)) \
+  X(cuDeviceGetPCIBusId, (char *id, int n, int dev), (id, n, dev)) \
   X(cuDeviceGetUuid_v2, (void *uuid, int dev), (uuid, dev)) \
   X(cuDeviceGetAttribute, (int *v, int attr, int dev), (v, attr, dev)) \
   X(cuDeviceCanAccessPeer, (int *can, int dev, int peer), (can, dev, peer)) \

@@ -29,12 +29,15 @@ type Devices interface {
 	Devices() []Device
 	// EnablePeerAccess lets dev reach peer's plain allocations. It may be repeated.
 	EnablePeerAccess(dev, peer int) error
+	// Within runs f with dev's context current, for libraries that expect that.
+	Within(dev int, f func()) error
 }
 
 // Device describes one GPU.
 type Device struct {
 	UUID string // as nvidia-smi prints it
 	Name string
+	PCI  string // its address, as in 0000:3B:00.0
 	SMs  int
 }
 

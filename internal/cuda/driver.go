@@ -9,6 +9,7 @@ import "C"
 import (
 	"cmp"
 	"fmt"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -50,15 +51,17 @@ func load() (Driver, error) {
 	for dev := range n {
 		var id [16]byte
 		var sms C.int
+		var pci [32]C.char
 		if err := cmp.Or(
 			check("cuDeviceGetUuid", C.in_cuDeviceGetUuid_v2(0, unsafe.Pointer(&id), dev)),
 			check("cuDeviceGetName", C.in_cuDeviceGetName(0, &text[0], C.int(len(text)), dev)),
+			check("cuDeviceGetPCIBusId", C.in_cuDeviceGetPCIBusId(0, &pci[0], C.int(len(pci)), dev)),
 			check("cuDeviceGetAttribute", C.in_cuDeviceGetAttribute(0, &sms, C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, dev)),
 		); err != nil {
 			return nil, err
 		}
 		uuid := fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
-		d.devices = append(d.devices, Device{UUID: uuid, Name: C.GoString(&text[0]), SMs: int(sms)})
+		d.devices = append(d.devices, Device{UUID: uuid, Name: C.GoString(&text[0]), PCI: C.GoString(&pci[0]), SMs: int(sms)})
 	}
 	return d, nil
 }
@@ -109,6 +112,17 @@ func (d *driver) EnablePeerAccess(dev, peer int) error {
 	return d.in(dev, "cuCtxEnablePeerAccess", func(ctx C.handle) C.int {
 		return except(C.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, C.in_cuCtxEnablePeerAccess(ctx, peerCtx, 0))
 	})
+}
+
+func (d *driver) Within(dev int, f func()) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := d.in(dev, "cuCtxPushCurrent", func(ctx C.handle) C.int { return C.in_cuCtxPushCurrent_v2(0, ctx) }); err != nil {
+		return err
+	}
+	defer C.in_cuCtxPopCurrent_v2(0, nil)
+	f()
+	return nil
 }
 
 // except turns one harmless result into success.

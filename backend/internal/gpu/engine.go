@@ -85,6 +85,18 @@ func (e *Engine) Device(ordinal int) (*Device, error) {
 	return d, nil
 }
 
+// PCIAddresses lists the GPUs that have been opened.
+func (e *Engine) PCIAddresses() (addresses []string) {
+	if devices := e.devices.Load(); devices != nil {
+		for _, d := range *devices {
+			if d != nil {
+				addresses = append(addresses, d.PCI)
+			}
+		}
+	}
+	return addresses
+}
+
 // Nearest is the ordinal of the GPU with that UUID, or 0 if this process cannot see it.
 func Nearest(uuid string) int {
 	driver, err := cuda.Open()

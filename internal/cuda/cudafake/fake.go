@@ -110,6 +110,12 @@ func (d *Driver) EnablePeerAccess(dev, peer int) error {
 	return nil
 }
 
+// Within implements cuda.Driver.
+func (*Driver) Within(_ int, f func()) error {
+	f()
+	return nil
+}
+
 // Fault is what killed the context, or nil.
 func (d *Driver) Fault() error {
 	if fault := d.fault.Load(); fault != nil {
