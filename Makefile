@@ -29,7 +29,7 @@ test-rdma: $(UCX_VERBS)
 	go test -c -o $(CACHE)/tests.test ./tests
 	scripts/rdma-guest.sh env LD_LIBRARY_PATH=$(UCX_VERBS)/lib UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 \
 		FERRY_TEST_UCX_TRANSPORT=rc_verbs/rxe0:1 FERRY_TIMEOUT=60s CI=true \
-		$(CACHE)/tests.test -test.short -test.v -test.timeout 25m -test.run 'TestVerbs|TestConformance/ucx,(DRAM-DRAM|VRAM-VRAM)$$'
+		$(CACHE)/tests.test -test.short -test.v -test.timeout 25m -test.run 'TestVerbs|TestConformance/ucx,(DRAM-DRAM|VRAM-VRAM)$$|Test(Target|Writer)Is/ucx'
 
 # The oldest UCX that ferry supports, which is Debian 12's.
 test-ucx-oldest: $(UCX_OLDEST)
@@ -37,7 +37,7 @@ test-ucx-oldest: $(UCX_OLDEST)
 		go test -count=1 -short -run 'TestUCX|TestDeclarations|TestPutAndGet|/ucx,DRAM-DRAM$$' ./internal/ucp ./tests
 
 soak: $(UCX)
-	$(TEST_ENV) go test -v -count=1 -timeout 3h -run TestSoak ./tests -transfers 1000000 -kills 1000
+	$(TEST_ENV) go test -v -count=1 -timeout 3h -run TestModel ./tests -transfers 1000000 -kills 1000
 
 FUZZTIME ?= 30s
 fuzz:

@@ -78,6 +78,7 @@ var shutDown = command("shut down", func(h *host, _ none) error {
 	for _, free := range h.frees {
 		free()
 	}
+	clear(h.frees)
 	if fake != nil {
 		return fake.Fault()
 	}
@@ -110,7 +111,7 @@ var allocate = define("allocate", func(h *host, a allocArgs) (list memreg.List, 
 	case fromAlloc:
 		var buf *agent.Buffer
 		if buf, err = h.Alloc(a.Kind, a.Size, agent.OnDevice(a.Device)); err == nil {
-			list = buf.List
+			list, free = buf.List, func() { _ = h.Free(context.Background(), buf) } // unless Close has
 		}
 	default:
 		const n = cuda.ChunkGranularity

@@ -269,11 +269,11 @@ func TestGPUsWithoutNVLink(t *testing.T) {
 func TestGPUsAreMatchedByUUID(t *testing.T) {
 	needFake(t)
 	for _, r := range []route{gpuRoute, {backend: "nvlink", remote: vram}} {
-		p, local, remote := twoGPUs(t, r, 0, 7, fakeGPUsEnv+"=7,6,5,4,3,2,1,0")
+		p, local, remote := twoGPUs(t, r, 0, 7, cudafake.Env+"=7,6,5,4,3,2,1,0")
 		assert.Contains(t, p.moveAll(local, remote).Mechanism, "on one GPU")
 	}
 	// Its GPU 0 is our GPU 3, which ours cannot reach.
-	p, local, remote := twoGPUs(t, gpuRoute, 0, 0, fakeGPUsEnv+"=3")
+	p, local, remote := twoGPUs(t, gpuRoute, 0, 0, cudafake.Env+"=3")
 	assert.True(t, p.moveAll(local, remote).Fallback)
 }
 

@@ -5,6 +5,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -179,6 +180,9 @@ func TestRepostAllocatesNothing(t *testing.T) {
 		for _, spans := range [][]span{{{0, 0, 4096}}, whole(local), scattered(1, 8*mib, 4*kib, 1024, fixed(4*kib))} {
 			for _, op := range bothOps {
 				req := p.create(op, local, remote, spans)
+				if strings.HasPrefix(req.Path().Mechanism, "packed blocks") {
+					continue // their lists go over TLS
+				}
 				repost := func() { check(cmp.Or(p.PostXferReq(req), req.Wait(ctx))) }
 				for range 20 {
 					repost()

@@ -2,6 +2,7 @@ package tests
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/gob"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/testenv"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -102,16 +104,33 @@ var sentinels = []error{
 // Node is the RPC service of a child.
 type Node struct{ host *host }
 
-func (n Node) Run(in Message, out *Message) (err error) {
-	if out.Data, err = actions[in.Action](n.host, in.Data); err != nil {
-		out.Error = err.Error()
-		for i, sentinel := range sentinels {
-			if errors.Is(err, sentinel) {
-				out.Sentinels = append(out.Sentinels, i)
-			}
+func (n Node) Run(in Message, out *Message) error {
+	var err error
+	out.Data, err = actions[in.Action](n.host, in.Data)
+	out.setError(err)
+	return nil
+}
+
+func (m *Message) setError(err error) {
+	for i, sentinel := range sentinels {
+		if errors.Is(err, sentinel) {
+			m.Sentinels = append(m.Sentinels, i)
 		}
 	}
-	return nil
+	if err != nil {
+		m.Error = err.Error()
+	}
+}
+
+func (m *Message) err() error {
+	if m.Error == "" {
+		return nil
+	}
+	e := childError{text: m.Error}
+	for _, i := range m.Sentinels {
+		e.sentinels = append(e.sentinels, sentinels[i])
+	}
+	return e
 }
 
 func (a action[A, R]) try(n *node, arg A) (result R, err error) {
@@ -125,14 +144,7 @@ func (a action[A, R]) try(n *node, arg A) (result R, err error) {
 	case <-time.After(patience):
 		return result, fmt.Errorf("%s hung in %s", a.name, n.name)
 	}
-	if err == nil && out.Error != "" {
-		e := childError{text: out.Error}
-		for _, i := range out.Sentinels {
-			e.sentinels = append(e.sentinels, sentinels[i])
-		}
-		err = e
-	}
-	return decode[R](out.Data), err
+	return decode[R](out.Data), cmp.Or(err, out.err())
 }
 
 type childError struct {
@@ -201,7 +213,7 @@ func spawn(t testing.TB, name string, s setup) *node {
 	}
 	err := n.cmd.Start()
 	if n.dead = err != nil; s.clone != 0 {
-		need(t, "the right to make namespaces", err)
+		testenv.Need(t, "the right to make namespaces", err)
 	}
 	require.NoError(t, err)
 	n.client = rpc.NewClient(must(net.FileConn(ours)))

@@ -61,6 +61,15 @@ func (r route) fallsBack() bool {
 	return r.backend == "ucx" && onVerbs && fake != nil && (r.local == vram || r.remote == vram)
 }
 
+// interruptible avoids reads over UCX's TCP, where UCX 1.22 aborts the owner's
+// process if the reader vanishes. make test-rdma has those reads over verbs.
+func (r route) interruptible(op xfer.Op) xfer.Op {
+	if r.backend == "ucx" && !onVerbs {
+		return xfer.Write
+	}
+	return op
+}
+
 // routes lists every backend with every kind of memory that it moves, in two processes and in one.
 func routes() (all []route) {
 	for _, r := range []route{

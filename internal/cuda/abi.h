@@ -10,9 +10,9 @@ typedef uintptr_t handle; // any of the driver's opaque pointers
 typedef uint64_t u64;
 
 typedef struct { char bytes[64]; } ipc_handle;
-typedef struct { int type, id; } location;
-typedef struct { location location; int flags; } access_desc;
-typedef struct { int type, requestedHandleTypes; location location; void *win32HandleMetaData; u64 allocFlags; } chunk_prop;
+typedef struct { int type, id; } mem_location;
+typedef struct { mem_location location; int flags; } access_desc;
+typedef struct { int type, requestedHandleTypes; mem_location location; void *win32HandleMetaData; u64 allocFlags; } chunk_prop;
 
 #define FERRY_CUDA_CONSTANTS(X) \
   X(CUDA_ERROR_NOT_READY, 600) \

@@ -183,5 +183,5 @@ var current = sync.OnceValues(load)
 // Open returns the process's driver. The first call initializes CUDA.
 func Open() (Driver, error) { return current() }
 
-// Use makes Open return d. Tests call it before anything else uses the package.
-func Use(d Driver) { current = func() (Driver, error) { return d, nil } }
+// Use makes Open return its arguments. Tests call it before anything else uses the package.
+func Use(d Driver, err error) { current = func() (Driver, error) { return d, err } }

@@ -156,8 +156,8 @@ func mapAt(addr, n uint64) func(C.handle, C.u64) C.int {
 	return func(ctx C.handle, h C.u64) C.int { return C.in_cuMemMap(ctx, C.u64(addr), C.size_t(n), 0, h, 0) }
 }
 
-func onDevice(dev int) C.location {
-	return C.location{_type: C.CU_MEM_LOCATION_TYPE_DEVICE, id: C.int(dev)}
+func onDevice(dev int) C.mem_location {
+	return C.mem_location{_type: C.CU_MEM_LOCATION_TYPE_DEVICE, id: C.int(dev)}
 }
 
 const asFile = C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR

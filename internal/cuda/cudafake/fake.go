@@ -58,11 +58,8 @@ type memory struct {
 }
 
 // New makes a driver that sees the given GPUs in that order, as
-// CUDA_VISIBLE_DEVICES does, or all of them.
+// CUDA_VISIBLE_DEVICES does.
 func New(visible ...int) *Driver {
-	if len(visible) == 0 {
-		visible = []int{0, 1, 2, 3, 4, 5, 6, 7}
-	}
 	var devices []cuda.Device
 	for _, gpu := range visible {
 		devices = append(devices, cuda.Device{UUID: UUID(gpu), Name: "Fake GPU", SMs: 132})
@@ -72,12 +69,6 @@ func New(visible ...int) *Driver {
 		memory: map[*memreg.Region]*memory{}, reserved: map[uint64][]byte{}, peers: map[[2]int]bool{},
 		streams: map[uintptr]*stream{}, events: map[cuda.Event]*atomic.Bool{},
 	}
-}
-
-// Install makes d the process's driver and topology.
-func (d *Driver) Install() {
-	cuda.Use(d)
-	topo.Use(d)
 }
 
 // UUID is that of the GPU with a fixed number.

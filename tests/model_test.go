@@ -1,0 +1,332 @@
+package tests
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+var (
+	soakTransfers = flag.Int("transfers", 20000, "the least transfers of TestModel, over all its routes")
+	soakKills     = flag.Int("kills", 40, "and the least kills")
+	soakSeed      = flag.Uint64("seed", 1, "its seed")
+)
+
+// TestModel runs random operations and faults on three agents, and holds their
+// memory to a plain model. The first agent lives throughout, and must not grow.
+func TestModel(t *testing.T) {
+	routes := faultRoutes()
+	var transfers, kills int
+	eachRoute(t, routes, func(t *testing.T, r route) {
+		w := &world{t: t, route: r, rng: rand.New(rand.NewPCG(*soakSeed, uint64(slices.Index(routes, r))))}
+		wantTransfers, wantKills := *soakTransfers/len(routes)+1, *soakKills/len(routes)+1
+		if testing.Short() {
+			wantTransfers, wantKills = wantTransfers/4, 1
+		}
+		w.killEvery = wantTransfers / wantKills
+		for i := range w.members {
+			w.members[i] = &member{}
+			w.respawn(i)
+		}
+		w.runUntil(wantTransfers/4, 0)
+		before := w.quiesce()
+		w.runUntil(wantTransfers, wantKills)
+		w.quiesce()
+		requireNoGrowth(w.members[0].node, before)
+		transfers, kills = transfers+w.transfers, kills+w.kills
+	})
+	t.Logf("%d transfers and %d kills", transfers, kills)
+}
+
+type world struct {
+	t                           *testing.T
+	route                       route
+	rng                         *rand.Rand
+	members                     [3]*member
+	transfers, kills, killEvery int
+	requests                    int
+}
+
+type member struct {
+	*node
+	regions []*region
+	views   map[*member][]*region // as of the metadata that it last loaded
+	// fenced holds the peers that may not yet have learnt of a fence.
+	fenced map[*member]bool
+}
+
+// region is memory and what it must hold. Once deregistered it is still watched, until it is freed.
+type region struct {
+	*buffer
+	want []byte
+	live bool
+}
+
+var snapshot = define("snapshot", func(_ *host, l memreg.List) ([]byte, error) {
+	d := l.Descs[0]
+	if l.Kind == dram {
+		data := make([]byte, d.Len)
+		hostmem.Copy(hostmem.Addr(data), d.Addr, d.Len)
+		return data, nil
+	}
+	data := must(hostmem.Map(d.Len))
+	defer hostmem.Unmap(data)
+	err := driver().Memcpy(d.Device, hostmem.Addr(data), d.Addr, d.Len)
+	return bytes.Clone(data), err
+})
+
+func pick[T any](w *world, from []T) T { return from[w.rng.IntN(len(from))] }
+
+func (m *member) forget() {
+	for _, r := range m.regions {
+		r.live = false
+	}
+	m.regions, m.views, m.fenced = nil, map[*member][]*region{}, map[*member]bool{}
+}
+
+func (w *world) respawn(i int) {
+	w.members[i].forget()
+	w.members[i].node = newNode(w.t, strconv.Itoa(i), setup{Config: w.route.config(), child: true})
+}
+
+func (w *world) kill(m *member) {
+	m.node.kill()
+	w.kills++
+	w.respawn(slices.Index(w.members[:], m))
+}
+
+func (w *world) register(m *member, local bool) *region {
+	args := allocArgs{Kind: w.route.remote, Size: 1 + w.rng.Uint64N(2*mib)>>w.rng.IntN(6), Source: w.route.source}
+	if local {
+		args.Kind, args.Source = w.route.local, plain
+	}
+	r := &region{buffer: registered(m.node, args), want: make([]byte, args.Size), live: true}
+	content{Seed: r.seed}.bytes()(r.want, 0)
+	m.regions = append(m.regions, r)
+	return r
+}
+
+// retire deregisters a region, or frees one that has been.
+func (w *world) retire(m *member, r *region) {
+	if r.live {
+		deregister.on(m.node, r.List)
+		r.live = false
+		return
+	}
+	require.True(w.t, bytes.Equal(r.want, snapshot.on(m.node, r.List)), "deregistered memory changed")
+	free.on(m.node, r.List)
+	m.regions = slices.DeleteFunc(m.regions, func(other *region) bool { return other == r })
+}
+
+func liveOf(regions []*region, kind memreg.Kind) []*region {
+	return slices.DeleteFunc(slices.Clone(regions), func(r *region) bool { return !r.live || r.Kind != kind })
+}
+
+func (w *world) runUntil(transfers, kills int) {
+	for w.transfers < transfers || w.kills < kills {
+		order := w.rng.Perm(len(w.members))
+		a, b := w.members[order[0]], w.members[order[1]]
+		switch n := w.rng.IntN(100); {
+		case len(a.regions) > 6 || n < 8 && len(a.regions) > 0:
+			w.retire(a, pick(w, a.regions))
+		case n < 14:
+			w.register(a, n%2 == 0)
+		case n < 16 && a != w.members[0]:
+			shutDown.on(a.node, none{})
+			a.forget()
+			start.on(a.node, startArgs{a.name, configOf(w.route.config())})
+		case n < 40 || len(a.views[b]) == 0:
+			if len(liveOf(b.regions, w.route.remote)) == 0 {
+				w.register(b, false)
+			}
+			loadMD.on(a.node, getMD.on(b.node, none{}))
+			a.views[b] = liveOf(b.regions, w.route.remote)
+		default:
+			if len(liveOf(a.regions, w.route.local)) == 0 {
+				w.register(a, true)
+			}
+			w.burst(a, b, pick(w, liveOf(a.regions, w.route.local)), pick(w, a.views[b]))
+		}
+	}
+}
+
+var invalidateMD = command("invalidate", func(h *host, peer string) error { return h.InvalidateRemoteMD(peer) })
+
+// quiesce leaves the first agent with no memory and no peers.
+func (w *world) quiesce() usage {
+	first := w.members[0]
+	for len(first.regions) > 0 {
+		w.retire(first, first.regions[0])
+	}
+	for _, m := range w.members[1:] {
+		w.kill(m)
+		_ = invalidateMD.err(first.node, m.name) // it may not know the name
+	}
+	clear(first.views)
+	settle()
+	getEvents.on(first.node, none{})
+	return measure.on(first.node, none{})
+}
+
+// postAll posts requests together, cancels those whose notification ends in "!", and waits for all.
+var postAll = define("post all", func(h *host, all []postArgs) ([]Message, error) {
+	requests, errs := make([]*agent.Request, len(all)), make([]error, len(all))
+	for i, a := range all {
+		if requests[i], errs[i] = h.CreateXferReq(a.Op, a.Local, a.Remote, a.Peer, xfer.WithNotif([]byte(a.Notif))); errs[i] == nil {
+			errs[i] = h.PostXferReq(requests[i])
+		}
+	}
+	outcomes := make([]Message, len(all))
+	for i, req := range slices.Backward(requests) {
+		if errs[i] == nil {
+			if all[i].Notif[len(all[i].Notif)-1] == '!' {
+				_ = h.CancelXferReq(req) // Wait says the same
+			}
+			errs[i] = errors.Join(within(patience/2, req.Wait), h.ReleaseXferReq(req))
+		}
+		outcomes[i].setError(errs[i])
+	}
+	return outcomes, nil
+})
+
+// burst is many requests with separate destinations, and perhaps a fault in their midst.
+func (w *world) burst(a, b *member, local, remote *region) {
+	op, size := pick(w, bothOps), min(local.size(), remote.size())
+	if w.killIsDue() {
+		op = w.route.interruptible(op)
+	}
+	pitch := max(1, size>>w.rng.IntN(11))
+	spans := scattered(w.rng.Uint64(), size, pitch, int(size/pitch), upTo(pitch))
+	var all []postArgs
+	parts := slices.Collect(slices.Chunk(spans, 1+w.rng.IntN(len(spans))>>w.rng.IntN(16)))
+	cancels := w.rng.IntN(6) == 0
+	for _, part := range parts {
+		l, r := lists(local.buffer, remote.buffer, part)
+		w.requests++
+		all = append(all, postArgs{op, l, r, b.name, fmt.Sprint(w.requests, map[bool]string{true: "!"}[cancels && w.requests%2 == 0])})
+	}
+
+	stale, initiator, target := !remote.live, a.node, b.node
+	var outcomes []Message
+	var died error
+	posted := make(chan struct{})
+	go func() {
+		defer close(posted)
+		outcomes, died = postAll.try(initiator, all)
+	}()
+	allowed := w.disturb(a, b, remote)
+	<-posted
+	if cancels {
+		allowed = append(allowed, xfer.ErrCanceled)
+	}
+	if b.fenced[a] {
+		allowed = append(allowed, xfer.ErrFenced)
+	}
+	require.True(w.t, died == nil || initiator.dead, "%v", died)
+
+	// Only a fence makes the outcome of a write that failed final.
+	succeeded := map[string]bool{}
+	for i, outcome := range outcomes {
+		if err := outcome.err(); err == nil {
+			succeeded[all[i].Notif] = true
+		} else {
+			require.True(w.t, slices.ContainsFunc(allowed, func(e error) bool { return errors.Is(err, e) }), "%v", err)
+		}
+	}
+	if b.fenced[a] = b.fenced[a] && len(succeeded) == 0; !target.dead && !stale && len(succeeded) < len(all) {
+		fence.on(target, initiator.name)
+		b.fenced[a] = true
+	}
+	w.transfers += len(succeeded)
+
+	// A notification vouches for its data, even if its sender is dead.
+	heard := map[string]bool{}
+	for start := time.Now(); !target.dead; time.Sleep(time.Millisecond) {
+		for _, note := range getNotifs.on(target, none{}) {
+			if msg := string(note.Msg); slices.ContainsFunc(all, func(p postArgs) bool { return p.Notif == msg }) {
+				require.True(w.t, !heard[msg] && (succeeded[msg] || died != nil), "notification %s", msg)
+				heard[msg] = true
+			}
+		}
+		if len(heard) >= len(succeeded) || initiator.dead || stale {
+			break
+		}
+		require.Less(w.t, time.Since(start), patience, "notifications are missing")
+	}
+
+	from, to := local, remote
+	if op == xfer.Read {
+		from, to = to, from
+	}
+	for _, r := range []*region{from, to} {
+		if r.node.dead || !slices.Contains(a.regions, r) && !slices.Contains(b.regions, r) {
+			continue
+		}
+		got := snapshot.on(r.node, r.List)
+		for i := 0; r == to && i < len(parts); i++ {
+			landed := succeeded[all[i].Notif] || heard[all[i].Notif]
+			for _, s := range parts[i] {
+				if op == xfer.Read {
+					s.local, s.remote = s.remote, s.local
+				}
+				require.False(w.t, stale && landed && s.n > 0, "a stale request succeeded")
+				source, want := from.want[s.local:][:s.n], to.want[s.remote:][:s.n]
+				if landed {
+					copy(want, source)
+				}
+				for j := 0; !landed && !stale && j < len(source); j++ { // a failed request may have moved any of its bytes
+					if got[s.remote+uint64(j)] == source[j] {
+						want[j] = source[j]
+					}
+				}
+			}
+		}
+		require.True(w.t, bytes.Equal(r.want, got), "the wrong bytes in agent %s after request %d", r.node.name, w.requests)
+	}
+}
+
+func (w *world) killIsDue() bool { return w.kills*w.killEvery < w.transfers }
+
+// disturb may inject a fault, and returns the errors that requests may then end with.
+func (w *world) disturb(a, b *member, remote *region) []error {
+	if !remote.live {
+		return []error{xfer.ErrStale, xfer.ErrPeerDown, xfer.ErrUnknownPeer}
+	}
+	n, delay := w.rng.IntN(20), time.Duration(w.rng.IntN(2000))*time.Microsecond
+	due := w.killIsDue()
+	if n < 3 || due {
+		time.Sleep(delay)
+	}
+	switch {
+	case due && b != w.members[0] && (n%2 == 0 || a == w.members[0]):
+		w.kill(b)
+		return []error{xfer.ErrPeerDown, xfer.ErrStale}
+	case due:
+		w.kill(a)
+	case n == 0:
+		stopped := pick(w, []*member{a, b})
+		stopped.stop()
+		time.Sleep(5 * delay)
+		stopped.resume()
+	case n == 1:
+		w.retire(b, remote)
+		return []error{xfer.ErrStale}
+	case n == 2:
+		fence.on(b.node, a.name)
+		b.fenced[a] = true
+	}
+	return nil
+}
