@@ -6,6 +6,6 @@ linters:
     presets: [std-error-handling]
   settings:
     gocritic:
-      disabled-checks: [appendAssign, exitAfterDefer]
+      disabled-checks: [dupSubExpr, mapKey] # dupSubExpr trips on the code that cgo generates
 formatters:
   enable: [gofmt]

@@ -30,7 +30,7 @@ func (a *Agent) CreateXferReq(op xfer.Op, local, remote memreg.List, peer string
 	return r, err
 }
 
-// Local, in place of a peer's name, prepares a list for the local side of requests.
+// Local stands in place of a peer's name to prepare a list for the local side of requests.
 const Local = ""
 
 // Dlist is a list that was checked once, from which MakeXferReq picks blocks by index.

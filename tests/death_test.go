@@ -261,7 +261,7 @@ func TestIdleAgentsUseNoCPU(t *testing.T) {
 		go func() { waited <- wait.err(us, req) }()
 		requireIdle(t, "waiting on a stopped peer", us)
 		target.kill()
-		<-waited
+		t.Log(<-waited) // a direct copy needs no help from the peer
 		requireIdle(t, "after a reset", us)
 	})
 }

@@ -103,7 +103,7 @@ func (w *world) respawn(i int) {
 }
 
 func (w *world) kill(m *member) {
-	m.node.kill()
+	m.kill()
 	w.kills++
 	w.respawn(slices.Index(w.members[:], m))
 }

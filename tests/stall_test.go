@@ -100,9 +100,10 @@ func TestNotificationsSurviveResets(t *testing.T) {
 	const count = 3000
 	for i := range count {
 		require.NoError(t, p.GenNotif("target", []byte(strconv.Itoa(i))))
-		if i%200 == 0 {
+		switch i % 200 {
+		case 0:
 			p.awaitRecovery(remote)
-		} else if i%200 == 150 {
+		case 150:
 			x.reset(everything)
 		}
 	}

@@ -44,7 +44,7 @@ func (l *Link) watchProcess(pidfd *os.File) {
 func readable(fd uintptr) bool {
 	for {
 		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-		if err != unix.EINTR { //nolint:errorlint // a bare errno
+		if err != unix.EINTR {
 			return n > 0
 		}
 	}

@@ -60,7 +60,7 @@ type Context struct {
 	h C.handle
 }
 
-// Optional, before the name of a setting, marks one that old versions of UCX do not take.
+// Optional goes before the name of a setting that old versions of UCX do not take.
 const Optional = "?"
 
 // NewContext applies settings, named without "UCX_", over the environment's.

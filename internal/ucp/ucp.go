@@ -13,11 +13,11 @@ import (
 	"strings"
 )
 
-// Mem is a registration, and Key a peer's unpacked key for one.
-type (
-	Mem uintptr
-	Key uintptr
-)
+// Mem is a registration.
+type Mem uintptr
+
+// Key is a peer's key for a registration, unpacked.
+type Key uintptr
 
 // Op is one put or get.
 type Op struct {
