@@ -5,23 +5,46 @@ UCX := $(CACHE)/ucx-1.22/libucx
 CUDA_HEADERS := $(CACHE)/cuda-12.8/nvidia/cuda_runtime/include
 UCX_VERBS := $(CACHE)/ucx-1.22-verbs
 UCX_OLDEST := $(CACHE)/ucx-1.13/usr
-PIP_FETCH := python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target
+VENV := $(CACHE)/venv
+PIP := python3 -m pip --quiet --disable-pip-version-check
+PIP_FETCH := $(PIP) install --no-deps --upgrade --target
+# Installs the wheels that were built here in $(1).
+INSTALL = $(PIP) --python $(1)/bin/python install --no-deps --force-reinstall dist/*.whl
 
 TEST_ENV := LD_LIBRARY_PATH=$(UCX)/lib FERRY_TEST_UCX_HEADERS=$(UCX)/include FERRY_TEST_CUDA_HEADERS=$(CUDA_HEADERS)
 
-.PHONY: build test lint test-rdma test-ucx-oldest soak fuzz kernels
+.PHONY: build test test-go test-python test-clients lint test-rdma test-ucx-oldest soak fuzz kernels
 
-build:
+build: bin/transfer
 	go build -o bin/ ./cmd/ferry ./examples/...
 
+# NVML's symbols are bound only if it is there, so the linker has to let them pass.
+bin/transfer: FORCE
+	go build -buildmode=c-shared -o bin/libferry.so ./cmd/libferry && rm bin/libferry.h
+	$(CC) -Wall -Werror -Icmd/libferry -o $@ examples/c/transfer.c -Lbin -lferry -Wl,-rpath,'$$ORIGIN',--allow-shlib-undefined
+
+FORCE:
+
+dist: FORCE
+	rm -rf dist && $(PIP) wheel --no-deps --wheel-dir dist ./python ./python/nixl-names
+
+test: test-go test-python
+
 # Everything at full size, and then again, smaller, under the race detector.
-test: $(UCX) $(CUDA_HEADERS)
+test-go: $(UCX) $(CUDA_HEADERS)
 	$(TEST_ENV) go test -timeout 30m ./...
 	$(TEST_ENV) go test -timeout 30m -race -short ./...
 	CGO_ENABLED=0 go test -short -run 'TestConformance/(shm|tcp),DRAM-DRAM$$' ./tests
 
-lint: $(GOLANGCI)
+test-python: bin/transfer dist $(VENV)/ready
+	bin/transfer | grep -qz 'CCCC....AAAA by {"backend":"shm".*req-17 from decode'
+	$(call INSTALL,$(VENV))
+	$(VENV)/bin/pytest -q python/tests --ignore python/tests/clients
+
+lint: $(GOLANGCI) $(VENV)/ready
 	$(GOLANGCI) run
+	$(VENV)/bin/ruff check python && $(VENV)/bin/ruff format --check python
+	cd python && $(VENV)/bin/mypy ferry nixl-names/nixl hatch_build.py
 	CGO_ENABLED=0 go vet ./...
 
 # Real verbs, over Soft-RoCE in a guest. It needs Debian 12, micromamba and qemu-system-x86.
@@ -53,6 +76,9 @@ kernels:
 
 $(GOLANGCI):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+$(VENV)/ready: python/tests/requirements.txt
+	python3 -m venv $(@D) && $(PIP) --python $(@D)/bin/python install -r $< && touch $@
 
 $(UCX):
 	$(PIP_FETCH) $(@D) libucx-cu12==1.22.0

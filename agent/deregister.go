@@ -23,6 +23,10 @@ type departure struct {
 	failed  bool                  // the agent closed before a holder let go
 }
 
+func newDeparture() *departure {
+	return &departure{done: make(chan struct{}), holders: map[*session]struct{}{}}
+}
+
 // DeregisterMem undoes RegisterMem for the same descriptors. New transfers fail
 // as stale at once. It returns nil when no transfer, ours or a peer's, can touch
 // the regions again; memory that another registration covers stays reachable through that one.
@@ -68,7 +72,7 @@ func (a *Agent) withdraw(list memreg.List) ([]*departure, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	departures := make([]*departure, len(list.Descs))
-	fresh := &departure{done: make(chan struct{}), holders: map[*session]struct{}{}}
+	fresh := newDeparture()
 	var removed, repeated []*memreg.Region
 	for i, d := range list.Descs {
 		earlier, retry := m.leaving[metadata.RangeOf(list.Kind, d)]
@@ -92,9 +96,15 @@ func (a *Agent) withdraw(list memreg.List) ([]*departure, error) {
 			removed, departures[i] = append(removed, r), fresh
 		}
 	}
-	if len(removed) == 0 {
-		return departures, nil
+	if len(removed) > 0 {
+		a.dismiss(fresh, removed)
 	}
+	return departures, nil
+}
+
+// dismiss starts the departure of regions that have left the table. It needs the memory's lock.
+func (a *Agent) dismiss(d *departure, removed []*memreg.Region) {
+	m := &a.memory
 	gens := make([]uint64, len(removed))
 	for i, r := range removed {
 		gens[i] = r.Gen
@@ -112,9 +122,8 @@ func (a *Agent) withdraw(list memreg.List) ([]*departure, error) {
 		if self != nil {
 			self.release(mirrors)
 		}
-		a.depart(fresh, removed, gens)
+		a.depart(d, removed, gens)
 	})
-	return departures, nil
 }
 
 // depart waits for every transfer to leave the regions, and then frees what the backends keep for them.

@@ -108,10 +108,14 @@ func (a *Agent) InvalidateRemoteMD(name string) error {
 	})
 }
 
-// CheckRemoteMD returns nil if the peer's metadata is loaded and covers list, which may be empty.
+// CheckRemoteMD returns nil if the peer's metadata is loaded and covers list, which may
+// be empty, and the peer is not known to have exited or restarted.
 func (a *Agent) CheckRemoteMD(name string, list memreg.List) error {
 	return a.do("check metadata", name, func() error {
 		p, err := a.loadedPeer(name)
+		if err == nil {
+			err = p.failure()
+		}
 		if err != nil {
 			return err
 		}

@@ -114,6 +114,9 @@ func (a *Agent) register(list memreg.List, o memOptions, prepare func(*memreg.Re
 		if prepare != nil {
 			prepare(r)
 		}
+		if r.Kind == memreg.VRAM {
+			a.evictFreed(r)
+		}
 		m.seq++
 		r.Gen, m.byGen[m.seq] = m.seq, r
 		m.table.Insert(r)
@@ -122,6 +125,32 @@ func (a *Agent) register(list memreg.List, o memOptions, prepare func(*memreg.Re
 		}
 	}
 	return nil
+}
+
+// evictFreed withdraws the regions under r whose GPU memory the application freed
+// without deregistering it. Peers still map the old memory, and would get its
+// bytes for r's addresses. A region of exactly r's range can stay, since r hides it.
+func (a *Agent) evictFreed(r *memreg.Region) {
+	m := &a.memory
+	for at := r.Addr; at < r.End(); {
+		var old *memreg.Region
+		for old = range m.table.Overlapping(r.Kind, r.Slice(at-r.Addr, r.End()-at)) {
+			if old.Desc != r.Desc {
+				break
+			}
+		}
+		switch {
+		case old == nil || old.Desc == r.Desc:
+			return
+		case a.host.GPUs.SameMemory(old, r):
+			at = old.End()
+		default:
+			d := newDeparture()
+			m.table.Remove(old)
+			a.dismiss(d, []*memreg.Region{old})
+			m.leaving[metadata.RangeOf(old.Kind, old.Desc)] = d // so that a late DeregisterMem succeeds
+		}
+	}
 }
 
 func tooManyRegions(n int) error {

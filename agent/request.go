@@ -53,10 +53,7 @@ type size struct {
 	descs, segments int
 }
 
-var (
-	errNotPosted = xfer.Errorf(xfer.ErrInvalid, "the request has not been posted")
-	errReleased  = xfer.Errorf(xfer.ErrInvalid, "the request has been released")
-)
+var errReleased = xfer.Errorf(xfer.ErrInvalid, "the request has been released")
 
 func (r *Request) apply(opts []xfer.Option) error {
 	if len(opts) == 0 {
@@ -138,7 +135,7 @@ func (r *Request) Wait(ctx context.Context) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.posting == 0 {
-		return r.wrap(errNotPosted)
+		return r.wrap(xfer.ErrNotPosted)
 	}
 	if !r.await(ctx, r.posting) {
 		return r.wrap(xfer.Errorf(xfer.ErrActive, "%w", ctx.Err()))
@@ -246,7 +243,7 @@ func (a *Agent) GetXferTelemetry(r *Request) (xfer.Telemetry, error) {
 	case r.active():
 		return xfer.Telemetry{}, r.wrap(xfer.ErrActive)
 	case r.posting == 0:
-		return xfer.Telemetry{}, r.wrap(errNotPosted)
+		return xfer.Telemetry{}, r.wrap(xfer.ErrNotPosted)
 	}
 	return xfer.Telemetry{
 		Start: spin.Time(r.start), Post: min(time.Duration(r.post.Load()), r.end-r.start), Duration: r.end - r.start,

@@ -79,7 +79,7 @@ func (a *Agent) StreamWaitXferReq(r *Request, stream uintptr) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.posting == 0 {
-		return r.wrap(errNotPosted)
+		return r.wrap(xfer.ErrNotPosted)
 	} else if !r.active() {
 		return nil
 	}

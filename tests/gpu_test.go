@@ -315,6 +315,21 @@ func TestRegisteringTheWrongMemory(t *testing.T) {
 	assert.Empty(t, must(n.host.RemoteRegions("solo")), "a list is registered whole or not at all")
 }
 
+// An application frees a tensor without deregistering it, and registers a smaller one in its place.
+func TestFreedMemoryDoesNotShadowItsSuccessor(t *testing.T) {
+	p := newPair(t, with(gpuRoute, func(r *route) { r.source = vmm }))
+	local, old := p.buffers(4 * mib)
+	stale := p.run(p.create(xfer.Write, local, old, whole(local)))
+	free.on(p.target, old.List)
+	again := newBuffer(p.target, allocArgs{Kind: vram, Size: 4 * mib, Source: vmm})
+	t.Log("the address came back:", again.Descs[0] == old.Descs[0])
+	register.on(p.target, again.Slice(0, mib))
+	p.refresh()
+	p.move(xfer.Write, local, again, []span{{0, 0, mib}})
+	deregister.on(p.target, old.List)
+	requireTyped(t, p.outcome(stale), xfer.ErrStale)
+}
+
 // imported counts this process's mappings of GPU memory, or else the memory that the GPU lacks.
 func imported() int64 {
 	if fake != nil {

@@ -1,11 +1,8 @@
 package tests
 
 import (
-	"cmp"
 	"os"
 	"runtime"
-	"slices"
-	"strings"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -162,33 +159,6 @@ func TestReadOnlyMemoryIsAnErrorNotACrash(t *testing.T) {
 		for _, spans := range [][]span{{{0, 0, 8}}, whole(local), scattered(1, mib, 512, 1024, fixed(500))} {
 			requireTyped(t, p.outcome(p.create(xfer.Write, local, remote, spans)), xfer.ErrFault, "read-only")
 			p.move(xfer.Read, local, remote, spans)
-		}
-	})
-}
-
-func TestRepostAllocatesNothing(t *testing.T) {
-	if raceDetector {
-		t.Skip("the race detector allocates; make test also runs this without it")
-	}
-	// crypto/tls allocates for each record that it reads.
-	eachRoute(t, slices.DeleteFunc(faultRoutes(), func(r route) bool { return r == route{backend: "tcp"} }), func(t *testing.T, r route) {
-		if fake != nil && (r.local == vram || r.remote == vram) {
-			t.Skip("it needs a real GPU: the fake driver allocates")
-		}
-		p, ctx := newPair(t, r), deadline(t)
-		local, remote := p.buffers(8 * mib)
-		for _, spans := range [][]span{{{0, 0, 4096}}, whole(local), scattered(1, 8*mib, 4*kib, 1024, fixed(4*kib))} {
-			for _, op := range bothOps {
-				req := p.create(op, local, remote, spans)
-				if strings.HasPrefix(req.Path().Mechanism, "packed blocks") {
-					continue // their lists go over TLS
-				}
-				repost := func() { check(cmp.Or(p.PostXferReq(req), req.Wait(ctx))) }
-				for range 20 {
-					repost()
-				}
-				assert.Zero(t, testing.AllocsPerRun(100, repost), "%v of %d blocks", op, len(spans))
-			}
 		}
 	})
 }

@@ -14,6 +14,7 @@ var (
 	ErrMismatch      = errors.New("local and remote lists differ")
 	ErrUnknownPeer   = errors.New("unknown peer")
 	ErrBadMetadata   = errors.New("bad metadata")
+	ErrNotPosted     = errors.New("request has not been posted")
 	ErrActive        = errors.New("request is in progress")
 	ErrLimit         = errors.New("over a limit")
 	ErrNotSupported  = errors.New("not supported here")

@@ -119,12 +119,10 @@ func CheckReadable(addr, n uint64) error {
 	if _, _, errno := unix.Syscall(unix.SYS_MSYNC, uintptr(addr-offset), uintptr(n+offset), unix.MS_ASYNC); errno == unix.ENOMEM {
 		return errors.New("it is not mapped in this process")
 	}
-	if Guard(func() { peek(addr) }) != nil {
+	// The kernel reads the mask before it rejects the call. A fault of our own
+	// would go to whichever signal handler the application installed last.
+	if _, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, ^uintptr(0), uintptr(addr&^7), 0, 8, 0, 0); errno == unix.EFAULT {
 		return errors.New("the host cannot read it; if it is GPU memory, register it as VRAM")
 	}
 	return nil
 }
-
-//go:norace
-//go:noinline
-func peek(addr uint64) byte { return *(*byte)(Pointer(addr)) }

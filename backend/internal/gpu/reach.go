@@ -110,12 +110,16 @@ func (e *Engine) Admit(r *memreg.Region) error {
 	return nil
 }
 
-// SameMemory reports whether two admitted regions of one range are the same
+// SameMemory reports whether two admitted regions, where they overlap, are the same
 // allocations, rather than one having been freed and the other put in its place.
 func (e *Engine) SameMemory(a, b *memreg.Region) bool {
-	x, _ := e.Opened(a.Device).Reach(a)
-	y, _ := e.Opened(b.Device).Reach(b)
-	return slices.Equal(x.Span, y.Span)
+	within := func(r, other *memreg.Region) []cuda.Allocation {
+		reach, _ := e.Opened(r.Device).Reach(r)
+		return slices.DeleteFunc(slices.Clone(reach.Span), func(a cuda.Allocation) bool {
+			return !other.Overlaps(memreg.Desc{Addr: a.Base, Len: a.Size})
+		})
+	}
+	return slices.Equal(within(a, b), within(b, a))
 }
 
 // ReachHost lets a GPU reach DRAM of this process, by page-locking it until r is forgotten.

@@ -1,0 +1,142 @@
+// ferry's C interface. Each function is the Go method of the like name in
+// package agent, whose documentation has the details, and is safe from any thread.
+//
+// A negative result is an error, which ferry_error explains. Arguments are not
+// used after the call returns.
+#ifndef FERRY_H
+#define FERRY_H
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { FERRY_DRAM, FERRY_VRAM };  // kinds of memory
+enum { FERRY_READ, FERRY_WRITE }; // operations
+
+// Results. Where several errors apply, the result is the one listed first.
+enum {
+  FERRY_IN_PROGRESS = 1,
+  FERRY_OK = 0,
+  FERRY_ERR_HELD = -1,
+  FERRY_ERR_CLOSED = -2,
+  FERRY_ERR_CANCELED = -3,
+  FERRY_ERR_FENCED = -4,
+  FERRY_ERR_PEER_DOWN = -5,
+  FERRY_ERR_TIMEOUT = -6,
+  FERRY_ERR_STALE = -7,
+  FERRY_ERR_FAULT = -8,
+  FERRY_ERR_BACKLOG = -9,
+  FERRY_ERR_SLOW_PATH = -10,
+  FERRY_ERR_NO_ROUTE = -11,
+  FERRY_ERR_NOT_SUPPORTED = -12,
+  FERRY_ERR_LIMIT = -13,
+  FERRY_ERR_ACTIVE = -14,
+  FERRY_ERR_NOT_POSTED = -15,
+  FERRY_ERR_BAD_METADATA = -16,
+  FERRY_ERR_UNKNOWN_PEER = -17,
+  FERRY_ERR_MISMATCH = -18,
+  FERRY_ERR_NOT_REGISTERED = -19,
+  FERRY_ERR_INVALID = -20,
+  FERRY_ERR_UNCONFIRMED = -21, // comes only with another: see ferry_error_is
+};
+
+// The calling thread's latest error: its text, and whether code applies to it.
+const char *ferry_error(void);
+int ferry_error_is(int code);
+
+// An agent, a prepared list or a request; or, if negative, an error. Numbers are never reused.
+typedef int64_t ferry_handle;
+
+// Memory that a call returns. A NUL follows the bytes. Free data with free().
+typedef struct { char *data; size_t len; } ferry_bytes;
+
+typedef struct { uint64_t addr, len; int64_t device; } ferry_desc;
+// Count blocks of len bytes, each stride bytes after the one before.
+typedef struct { uint64_t addr, len; int64_t device; uint64_t stride, count; } ferry_run;
+
+// Agents. Settings is NULL, or a JSON object with fields of Go's agent.Config,
+// such as {"Backends": ["tcp"], "Timeout": "30s"}.
+
+ferry_handle ferry_agent_new(const char *name, const char *settings);
+int ferry_agent_close(ferry_handle agent); // and frees its lists and requests
+
+// Memory. A label may be NULL.
+
+int ferry_register(ferry_handle agent, int kind, const ferry_desc *descs, size_t n, const char *label);
+int ferry_deregister(ferry_handle agent, int kind, const ferry_desc *descs, size_t n);
+// Fills in desc->addr, given its len and device.
+int ferry_alloc(ferry_handle agent, int kind, ferry_desc *desc, const char *label);
+int ferry_free(ferry_handle agent, uint64_t addr);
+
+// Metadata and peers
+
+int ferry_get_metadata(ferry_handle agent, ferry_bytes *blob);
+int ferry_get_partial_metadata(ferry_handle agent, int kind, const ferry_desc *descs, size_t n, ferry_bytes *blob);
+int ferry_load_metadata(ferry_handle agent, const void *blob, size_t len, ferry_bytes *peer);
+int ferry_invalidate_metadata(ferry_handle agent, const char *peer);
+int ferry_check_metadata(ferry_handle agent, const char *peer, int kind, const ferry_desc *descs, size_t n);
+// Returns the kind of the peer's regions with that label, and gives an array of ferry_desc.
+int ferry_remote_list(ferry_handle agent, const char *peer, const char *label, ferry_bytes *descs);
+int ferry_connect(ferry_handle agent, const char *peer);
+int ferry_fence(ferry_handle agent, const char *peer);
+
+// Requests. A peer of NULL or "" prepares the local side. A notif of NULL is none.
+
+ferry_handle ferry_prepare(ferry_handle agent, const char *peer, int kind, const ferry_desc *descs, size_t n);
+ferry_handle ferry_prepare_strided(ferry_handle agent, const char *peer, int kind, const ferry_run *runs, size_t n);
+ferry_handle ferry_make_request(int op, ferry_handle local, const int64_t *local_indices, size_t n_local,
+                                ferry_handle remote, const int64_t *remote_indices, size_t n_remote,
+                                const void *notif, size_t notif_len);
+ferry_handle ferry_create_request(ferry_handle agent, int op, int local_kind, const ferry_desc *local, size_t n_local,
+                                  int remote_kind, const ferry_desc *remote, size_t n_remote, const char *peer,
+                                  const void *notif, size_t notif_len);
+
+enum { FERRY_WITH_NOTIF = 1, FERRY_WITH_TIMEOUT = 2, FERRY_WITH_STRICT = 4, FERRY_WITH_STREAM = 8, FERRY_WITH_EVENT = 16 };
+
+// Changes to a request, for this posting and later ones.
+typedef struct {
+  uint64_t with; // which of them apply
+  const void *notif;
+  size_t notif_len;
+  double timeout;  // seconds
+  uintptr_t after; // a cudaStream_t or a cudaEvent_t
+} ferry_options;
+
+// These three return FERRY_OK, FERRY_IN_PROGRESS, or why the request failed.
+int ferry_post(ferry_handle request, const ferry_options *options); // options may be NULL
+int ferry_status(ferry_handle request);
+int ferry_wait(ferry_handle request, double seconds); // negative: until it ends
+
+int ferry_cancel(ferry_handle request);
+int ferry_stream_wait(ferry_handle request, uintptr_t stream);
+// Frees a list or a request, which it first cancels.
+int ferry_release(ferry_handle handle);
+// Frees the handle alone: a request in progress runs to its end. It never blocks.
+void ferry_forget(ferry_handle handle);
+
+// Times are in nanoseconds, and start is since 1970.
+typedef struct { int64_t start, post, duration, bytes, descs, segments; } ferry_telemetry;
+int ferry_get_telemetry(ferry_handle request, ferry_telemetry *telemetry);
+// Gives {"backend", "mechanism", "reason", "fallback"} as JSON.
+int ferry_get_path(ferry_handle request, ferry_bytes *json);
+// Returns nanoseconds.
+int64_t ferry_estimate(ferry_handle request);
+
+// Notifications and events
+
+int ferry_notify(ferry_handle agent, const char *peer, const void *msg, size_t len);
+
+typedef struct { const char *from, *msg; size_t len; } ferry_notif;
+// Returns the number of notifications, having waited up to that long for the
+// first, or for ever if negative. Unless it is 0, *notifs is an array to free with free().
+// A wait fails once, with FERRY_ERR_PEER_DOWN, for each peer that dies.
+int64_t ferry_get_notifs(ferry_handle agent, double seconds, ferry_notif **notifs);
+// Gives [{"peer", "kind", "error", "count"}] as JSON.
+int ferry_get_events(ferry_handle agent, ferry_bytes *json);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,135 @@
+// Libferry is ferry's C interface, which ferry.h describes. Build it with
+// -buildmode=c-shared. It only translates: all logic is in package agent.
+package main
+
+// #include "shim.h"
+import "C"
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"math/bits"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+func main() {}
+
+var sentinels = [...]error{
+	-C.FERRY_ERR_HELD: xfer.ErrHeld, -C.FERRY_ERR_CLOSED: xfer.ErrClosed, -C.FERRY_ERR_CANCELED: xfer.ErrCanceled,
+	-C.FERRY_ERR_FENCED: xfer.ErrFenced, -C.FERRY_ERR_PEER_DOWN: xfer.ErrPeerDown, -C.FERRY_ERR_TIMEOUT: xfer.ErrTimeout,
+	-C.FERRY_ERR_STALE: xfer.ErrStale, -C.FERRY_ERR_FAULT: xfer.ErrFault, -C.FERRY_ERR_BACKLOG: xfer.ErrBacklog,
+	-C.FERRY_ERR_SLOW_PATH: xfer.ErrSlowPath, -C.FERRY_ERR_NO_ROUTE: xfer.ErrNoRoute,
+	-C.FERRY_ERR_NOT_SUPPORTED: xfer.ErrNotSupported, -C.FERRY_ERR_LIMIT: xfer.ErrLimit, -C.FERRY_ERR_ACTIVE: xfer.ErrActive,
+	-C.FERRY_ERR_NOT_POSTED: xfer.ErrNotPosted, -C.FERRY_ERR_BAD_METADATA: xfer.ErrBadMetadata,
+	-C.FERRY_ERR_UNKNOWN_PEER: xfer.ErrUnknownPeer, -C.FERRY_ERR_MISMATCH: xfer.ErrMismatch,
+	-C.FERRY_ERR_NOT_REGISTERED: xfer.ErrNotRegistered, -C.FERRY_ERR_INVALID: xfer.ErrInvalid,
+	-C.FERRY_ERR_UNCONFIRMED: xfer.ErrUnconfirmed,
+}
+
+// result records err for the calling thread, on which an exported function runs.
+func result(err error) C.int {
+	if err == nil {
+		return C.FERRY_OK
+	}
+	var codes uint32
+	for i, sentinel := range sentinels {
+		if errors.Is(err, sentinel) {
+			codes |= 1 << i
+		}
+	}
+	text := err.Error()
+	C.ferry_set_error((*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)), C.uint32_t(codes))
+	return -C.int(bits.TrailingZeros32(codes | 1<<-C.FERRY_ERR_INVALID))
+}
+
+// object is what a handle stands for: an agent, or a list or a request of one.
+type object struct {
+	owner *instance
+	value any
+}
+
+var handles = struct {
+	sync.RWMutex
+	last    C.ferry_handle
+	objects map[C.ferry_handle]object
+}{objects: map[C.ferry_handle]object{}}
+
+func newHandle(owner *instance, value any, err error) C.ferry_handle {
+	if err != nil {
+		return C.ferry_handle(result(err))
+	}
+	handles.Lock()
+	defer handles.Unlock()
+	handles.last++
+	handles.objects[handles.last] = object{owner, value}
+	return handles.last
+}
+
+func find[T any](h C.ferry_handle) (*instance, T, error) {
+	handles.RLock()
+	o := handles.objects[h]
+	handles.RUnlock()
+	value, ok := o.value.(T)
+	if !ok {
+		return nil, value, errHandle
+	}
+	return o.owner, value, nil
+}
+
+var errHandle = xfer.Errorf(xfer.ErrInvalid, "the handle has been released, or its agent closed, or it is of the wrong type")
+
+// with runs f on the object behind a handle.
+func with[T any](h C.ferry_handle, f func(*instance, T) error) C.int {
+	a, value, err := find[T](h)
+	if err == nil {
+		err = f(a, value)
+	}
+	return result(err)
+}
+
+// view is the caller's array, as a slice of a Go type with the same layout.
+func view[T, E any](p *E, n C.size_t) []T {
+	if p == nil {
+		return nil
+	}
+	return unsafe.Slice((*T)(unsafe.Pointer(p)), n)
+}
+
+func bytesAt(p C.data, n C.size_t) []byte { return view[byte]((*byte)(p), n) }
+
+func goString(s *C.text) string { return C.GoString((*C.char)(s)) }
+
+// small keeps an unknown kind or operation from wrapping around to a valid one.
+func small(v C.int) uint8 { return uint8(min(uint32(v), 255)) }
+
+func list(kind C.int, descs *C.const_desc, n C.size_t) memreg.List {
+	return memreg.List{Kind: memreg.Kind(small(kind)), Descs: view[memreg.Desc](descs, n)}
+}
+
+func give(out *C.ferry_bytes, b []byte, err error) error {
+	if err == nil {
+		out.data, out.len = (*C.char)(C.malloc(C.size_t(len(b)+1))), C.size_t(len(b))
+		_ = append(append(view[byte](out.data, out.len+1)[:0], b...), 0)
+	}
+	return err
+}
+
+func giveJSON(out *C.ferry_bytes, v any) error {
+	b, err := json.Marshal(v)
+	return give(out, b, err)
+}
+
+func duration(seconds C.double) time.Duration { return time.Duration(min(float64(seconds), 1e9) * 1e9) }
+
+func within(seconds C.double) (context.Context, context.CancelFunc) {
+	if seconds < 0 {
+		return context.Background(), func() {}
+	}
+	return context.WithTimeout(context.Background(), duration(seconds))
+}

@@ -1,0 +1,360 @@
+"""The agent. Each method is one call into libferry, where all the logic is."""
+
+import ctypes
+import json
+import math
+import pickle
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from . import _descs
+from ._config import nixl_agent_config
+from ._descs import OPERATIONS, choose, indices, nixlRegDList, nixlXferDList
+from ._errors import FerryTimeoutError, NoSuchBackend, nixlNotSupportedError
+from ._handles import Event, Path, logger, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
+from ._lib import Notif, check, encode, failure, fetch, lib, name
+
+Name = str | bytes
+Backends = Sequence[str]
+Notifs = dict[str, list[bytes]]
+_Kept = dict[tuple[int, bytes], list[object]]
+
+_BACKEND = "UCX"
+_STATES = ("DONE", "PROC")
+_OPTIONS = struct.Struct("QPNdP")
+_Telemetry = ctypes.c_int64 * 6
+_Pointer = ctypes.c_void_p * 1
+
+# Tensors that a stopped peer could still write to when their agent closed.
+_abandoned: list[_Kept] = []
+
+
+def _close(handle: int, kept: _Kept) -> None:
+    if code := lib.agent_close(handle):
+        _abandoned.append(kept.copy())
+        logger.warning("%s", failure(code))
+    kept.clear()
+
+
+def _slices(timeout: float | None) -> Iterator[float]:
+    """Cuts a wait short enough for Ctrl-C."""
+    end = time.monotonic() + (math.inf if timeout is None else timeout)
+    while (left := end - time.monotonic()) > 0.05:
+        yield 0.05
+    yield max(left, 0)
+
+
+def _cuda(value: Any, attribute: str, argument: str) -> int:
+    handle = getattr(value, attribute, value)
+    if not isinstance(handle, int) or handle < 0:
+        raise TypeError(f"{argument} must be a torch.cuda.{argument.title()} or a raw handle, not {value!r}")
+    return handle
+
+
+def _id(handle: object, kind: type, argument: str) -> int:
+    if not isinstance(handle, kind):
+        raise TypeError(f"{argument} must be a {kind.__name__}, not {type(handle).__name__}")
+    return handle._handle  # type: ignore[attr-defined, no-any-return]
+
+
+class nixl_agent:
+    """One end of ferry's transfers, with NIXL's interface. Every method is safe from any thread.
+
+    The backend "UCX" means the best path, so the arguments that name backends change nothing.
+    """
+
+    def __init__(self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False):
+        if not agent_name:
+            raise ValueError("agent_name must not be empty")
+        config = nixl_conf or nixl_agent_config()
+        self._id = check(lib.agent_new(name(agent_name, "agent_name"), config._settings()))
+        self._kept: _Kept = {}
+        self._finalizer = weakref.finalize(self, _close, self._id, self._kept)
+        self._lock = threading.RLock()
+        self.name = agent_name
+        self.notifs: Notifs = {}
+        self.backends: dict[str, int] = {}
+        self.plugin_list = [_BACKEND]
+        for backend in [_BACKEND] if config.backends is None else config.backends:
+            try:
+                self.create_backend(backend)
+            except NoSuchBackend as error:
+                logger.warning("%s", error)
+
+    def close(self) -> None:
+        """Ends the agent now, rather than when it is collected or the interpreter exits."""
+        self._finalizer()
+
+    def __enter__(self) -> "nixl_agent":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Backends
+
+    def create_backend(self, backend: str, initParams: dict[str, str] | None = None) -> None:
+        if backend != _BACKEND:
+            raise NoSuchBackend(f'backend {backend!r} is not supported: ferry has only "UCX", meaning the best path')
+        self.backends[backend] = self._id
+
+    def get_plugin_list(self) -> list[str]:
+        return self.plugin_list
+
+    def get_plugin_mem_types(self, backend: str) -> list[str]:
+        return ["DRAM_SEG", "VRAM_SEG"] if backend == _BACKEND else []
+
+    def get_plugin_params(self, backend: str) -> dict[str, str]:
+        return {}
+
+    get_backend_mem_types = get_plugin_mem_types
+    get_backend_params = get_plugin_params
+
+    # Descriptors and memory
+
+    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList:
+        """Takes (address, length, device) tuples, an Nx3 array, or one or more tensors."""
+        return nixlXferDList._of(descs, mem_type, "descs")
+
+    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList:
+        """Takes (address, length, device, label) tuples, an Nx3 array, or one or more tensors."""
+        return nixlRegDList._of(descs, mem_type, "descs")
+
+    def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList) -> bytes:
+        return pickle.dumps(descs)
+
+    def deserialize_descs(self, serialized_descs: bytes) -> Any:
+        return _descs.deserialize(serialized_descs)
+
+    def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Backends = ()) -> nixlRegDList:
+        """Takes what get_reg_descs does. Tensors are kept alive until they are deregistered."""
+        descs = nixlRegDList._of(reg_list, mem_type, "reg_list")
+        check(lib.register(self._id, *descs._array(), None))
+        with self._lock:
+            for tensor in descs._tensors:
+                self._kept.setdefault(_descs.describe(tensor, "reg_list"), []).append(tensor.untyped_storage())
+        return descs
+
+    def deregister_memory(self, dereg_list: Any, backends: Backends = ()) -> None:
+        """Returns once nothing can touch the memory, or raises FerryHeldError naming who still can."""
+        descs = nixlRegDList._of(dereg_list, None, "dereg_list")
+        check(lib.deregister(self._id, *descs._array()))
+        with self._lock:
+            for key in descs._keys() if self._kept else ():
+                if others := self._kept.pop(key, [])[1:]:
+                    self._kept[key] = others
+
+    # Metadata and peers
+
+    def get_agent_metadata(self) -> bytes:
+        """Whoever has it can read and write this agent's registered memory."""
+        return fetch(lib.get_metadata, self._id)
+
+    def get_partial_agent_metadata(self, descs: Any, inc_conn_info: bool = False, backends: Backends = ()) -> bytes:
+        """It always includes what is needed to connect."""
+        return fetch(lib.get_partial_metadata, self._id, *nixlRegDList._of(descs, None, "descs")._array())
+
+    def add_remote_agent(self, metadata: bytes) -> bytes:
+        """Returns the peer's name. Newer metadata updates a peer without disturbing its transfers."""
+        metadata = encode(metadata, "metadata")
+        return fetch(lib.load_metadata, self._id, metadata, len(metadata))
+
+    def remove_remote_agent(self, agent: Name) -> bool:
+        """Returns whether there was such a peer. Its transfers in progress fail."""
+        return not lib.invalidate_metadata(self._id, name(agent, "agent"))
+
+    def check_remote_metadata(self, agent: Name, descs: nixlXferDList | None = None) -> bool:
+        array = (0, None, 0) if descs is None else nixlXferDList._of(descs, None, "descs")._array()
+        return not lib.check_metadata(self._id, name(agent, "agent"), *array)
+
+    def make_connection(self, remote_agent: Name, backends: Backends = ()) -> None:
+        check(lib.connect(self._id, name(remote_agent, "remote_agent")))
+
+    def fence_remote_agent(self, remote_agent: Name) -> None:
+        """Once it returns, nothing that the peer has posted so far can touch this agent's memory."""
+        check(lib.fence(self._id, name(remote_agent, "remote_agent")))
+
+    def get_events(self) -> list[Event]:
+        events = json.loads(fetch(lib.get_events, self._id))
+        return [Event(e["peer"], e["kind"], e["error"], e["count"]) for e in events]
+
+    # Transfers
+
+    def prep_xfer_dlist(
+        self, agent_name: Name, xfer_list: Any, mem_type: str | None = None, backends: Backends = ()
+    ) -> nixl_prepped_dlist_handle:
+        """Takes what get_xfer_descs does, or an Nx5 array of (address, length, device, stride, count).
+
+        The name "" or "NIXL_INIT_AGENT" prepares the local side.
+        """
+        peer = None if agent_name == "NIXL_INIT_AGENT" else name(agent_name, "agent_name")
+        if isinstance(xfer_list, np.ndarray):
+            prepare, width = (lib.prepare_strided, 5) if xfer_list.shape[1:] == (5,) else (lib.prepare, 3)
+            kind, rows = _descs.kind_of(mem_type, "xfer_list"), _descs.integers(xfer_list, "xfer_list", width)
+            return nixl_prepped_dlist_handle(self, prepare(self._id, peer, kind, _descs.pointer(rows), len(rows)))
+        descs = nixlXferDList._of(xfer_list, mem_type, "xfer_list")
+        return nixl_prepped_dlist_handle(self, lib.prepare(self._id, peer, *descs._array()))
+
+    def make_prepped_xfer(
+        self,
+        operation: str,
+        local_xfer_side: nixl_prepped_dlist_handle,
+        local_indices: Any,
+        remote_xfer_side: nixl_prepped_dlist_handle,
+        remote_indices: Any,
+        notif_msg: Name = b"",
+        backends: Backends = (),
+        skip_desc_merge: bool = False,
+    ) -> nixl_xfer_handle:
+        """Indices are a list, or an array of any integer type."""
+        op = OPERATIONS[operation] if operation in OPERATIONS else choose(OPERATIONS, operation, "operation")
+        local = _id(local_xfer_side, nixl_prepped_dlist_handle, "local_xfer_side")
+        remote = _id(remote_xfer_side, nixl_prepped_dlist_handle, "remote_xfer_side")
+        ours, n_ours, _keep_ours = indices(local_indices, "local_indices")
+        theirs, n_theirs, _keep_theirs = indices(remote_indices, "remote_indices")
+        msg = encode(notif_msg, "notif_msg") if notif_msg else b""
+        handle = lib.make_request(op, local, ours, n_ours, remote, theirs, n_theirs, msg or None, len(msg))
+        return nixl_xfer_handle(self, handle)
+
+    def initialize_xfer(
+        self,
+        operation: str,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: Name,
+        notif_msg: Name = b"",
+        backends: Backends = (),
+    ) -> nixl_xfer_handle:
+        op = OPERATIONS[operation] if operation in OPERATIONS else choose(OPERATIONS, operation, "operation")
+        local = nixlXferDList._of(local_descs, None, "local_descs")._array()
+        remote = nixlXferDList._of(remote_descs, None, "remote_descs")._array()
+        peer, msg = name(remote_agent, "remote_agent"), encode(notif_msg, "notif_msg") if notif_msg else b""
+        return nixl_xfer_handle(self, lib.create_request(self._id, op, *local, *remote, peer, msg or None, len(msg)))
+
+    def transfer(
+        self,
+        handle: nixl_xfer_handle,
+        notif_msg: Name = b"",
+        *,
+        timeout: float | None = None,
+        strict: bool = False,
+        stream: Any = None,
+        event: Any = None,
+    ) -> str:
+        """Posts a transfer, and returns "DONE" or "PROC". The options hold for later postings too.
+
+        It fails unless it ends within timeout seconds, or with strict, if it would fall back to a
+        slower path. It starts after the work now queued on a CUDA stream, or after an event.
+        """
+        options = None
+        if notif_msg or timeout is not None or strict or stream is not None or event is not None:
+            msg, after = encode(notif_msg or b"", "notif_msg"), 0
+            if stream is not None and event is not None:
+                raise ValueError("give stream or event, not both")
+            elif stream is not None:
+                after = _cuda(stream, "cuda_stream", "stream")
+            elif event is not None:
+                after = _cuda(event, "cuda_event", "event")
+            given = bool(msg) | (timeout is not None) << 1 | bool(strict) << 2
+            given |= (stream is not None) << 3 | (event is not None) << 4
+            address = ctypes.c_size_t.from_buffer(ctypes.c_char_p(msg)).value
+            options = _OPTIONS.pack(given, address, len(msg), timeout or 0, after)
+        return _STATES[check(lib.post(_id(handle, nixl_xfer_handle, "handle"), options))]
+
+    def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
+        """Returns "DONE" or "PROC", or raises the transfer's error."""
+        return _STATES[check(lib.status(_id(handle, nixl_xfer_handle, "handle")))]
+
+    def wait_xfer(self, handle: nixl_xfer_handle, timeout: float | None = None) -> str:
+        """Is check_xfer_state, after waiting up to timeout seconds for the transfer to end."""
+        for seconds in _slices(timeout):
+            if not check(lib.wait(_id(handle, nixl_xfer_handle, "handle"), seconds)):
+                return "DONE"
+        return "PROC"
+
+    def cancel_xfer(self, handle: nixl_xfer_handle) -> None:
+        """Returns once the transfer no longer touches local memory. It raises if bytes may still land at the peer."""
+        check(lib.cancel(_id(handle, nixl_xfer_handle, "handle")))
+
+    def stream_wait_xfer(self, handle: nixl_xfer_handle, stream: Any) -> None:
+        """Holds later work on a CUDA stream until the transfer ends, whether or not it succeeds."""
+        check(lib.stream_wait(_id(handle, nixl_xfer_handle, "handle"), _cuda(stream, "cuda_stream", "stream")))
+
+    def get_xfer_path(self, handle: nixl_xfer_handle) -> Path:
+        return Path(**json.loads(fetch(lib.get_path, _id(handle, nixl_xfer_handle, "handle"))))
+
+    def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
+        return _BACKEND
+
+    def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
+        check(lib.get_telemetry(_id(handle, nixl_xfer_handle, "handle"), t := _Telemetry()))
+        start, post, duration, size, descs, _ = t[:]
+        return nixlXferTelemetry(start // 1000, -(-post // 1000), -(-duration // 1000), size, descs)
+
+    def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
+        """Returns microseconds, a margin of error, and the method."""
+        micros = -(-check(lib.estimate(_id(req_handle, nixl_xfer_handle, "req_handle"))) // 1000)
+        return micros, micros // 2, "ANALYTICAL_BACKEND"
+
+    def release_xfer_handle(self, handle: nixl_xfer_handle | nixl_prepped_dlist_handle) -> None:
+        handle.release()
+
+    release_dlist_handle = release_xfer_handle
+
+    # Notifications
+
+    def send_notif(self, remote_agent_name: Name, notif_msg: Name, backend: str | None = None) -> None:
+        msg = encode(notif_msg, "notif_msg")
+        check(lib.notify(self._id, name(remote_agent_name, "remote_agent_name"), msg, len(msg)))
+
+    def _take_notifs(self, into: Notifs, seconds: float) -> Notifs:
+        if count := check(lib.get_notifs(self._id, seconds, out := _Pointer())):
+            first: Any = out[0]
+            for i in range(count):
+                note = Notif.from_address(first + i * ctypes.sizeof(Notif))
+                sender = note.sender.decode(errors="surrogateescape")
+                into.setdefault(sender, []).append(ctypes.string_at(note.msg, note.len))
+            lib.free(first)
+        return into
+
+    def get_new_notifs(self, backends: Backends = ()) -> Notifs:
+        return self._take_notifs({}, 0)
+
+    def wait_notifs(self, timeout: float | None = None) -> Notifs:
+        """Is get_new_notifs, after waiting for one. It raises nixlRemoteDisconnectError once for each peer that dies."""
+        for seconds in _slices(timeout):
+            if notifs := self._take_notifs({}, seconds):
+                return notifs
+        raise FerryTimeoutError(f"no notification in {timeout} s")
+
+    def update_notifs(self, backends: Backends = ()) -> Notifs:
+        """Adds new notifications to self.notifs, and returns that."""
+        with self._lock:
+            return self._take_notifs(self.notifs, 0)
+
+    def check_remote_xfer_done(
+        self, remote_agent_name: Name, lookup_tag: Name, backends: Backends = (), tag_is_prefix: bool = True
+    ) -> bool:
+        """Takes the peer's first notification that has the tag out of self.notifs."""
+        sender = name(remote_agent_name, "remote_agent_name").decode(errors="surrogateescape")
+        tag = encode(lookup_tag, "lookup_tag")
+        with self._lock:
+            messages = self.update_notifs().get(sender, [])
+            for i, msg in enumerate(messages):
+                if msg.startswith(tag) if tag_is_prefix else tag in msg:
+                    del messages[i]
+                    return True
+        return False
+
+    # What ferry lacks
+
+    def query_memory(self, *args: object, **kwargs: object) -> NoReturn:
+        raise nixlNotSupportedError("ferry has no storage backends, and no memory views for device-side transfers")
+
+    prep_mem_view = release_mem_view = get_remote_descs = query_memory

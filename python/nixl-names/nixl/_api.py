@@ -1,0 +1,3 @@
+"""The agent."""
+
+from ferry import *  # noqa: F403
