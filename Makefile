@@ -11,7 +11,8 @@ PIP_FETCH := $(PIP) install --no-deps --upgrade --target
 # Installs the wheels that were built here in $(1).
 INSTALL = $(PIP) --python $(1)/bin/python install --no-deps --force-reinstall dist/*.whl
 
-TEST_ENV := LD_LIBRARY_PATH=$(UCX)/lib FERRY_TEST_UCX_HEADERS=$(UCX)/include FERRY_TEST_CUDA_HEADERS=$(CUDA_HEADERS)
+ETCD := $(CACHE)/etcd-3.7.4/etcd
+TEST_ENV := FERRY_TEST_ETCD=$(ETCD) LD_LIBRARY_PATH=$(UCX)/lib FERRY_TEST_UCX_HEADERS=$(UCX)/include FERRY_TEST_CUDA_HEADERS=$(CUDA_HEADERS)
 
 .PHONY: build test test-go test-python test-clients lint test-rdma test-ucx-oldest soak fuzz kernels
 
@@ -31,15 +32,15 @@ dist: FORCE
 test: test-go test-python
 
 # Everything at full size, and then again, smaller, under the race detector.
-test-go: $(UCX) $(CUDA_HEADERS)
+test-go: $(ETCD) $(UCX) $(CUDA_HEADERS)
 	$(TEST_ENV) go test -timeout 30m ./...
 	$(TEST_ENV) go test -timeout 30m -race -short ./...
 	CGO_ENABLED=0 go test -short -run 'TestConformance/(shm|tcp),DRAM-DRAM$$' ./tests
 
-test-python: bin/transfer dist $(VENV)/ready
+test-python: $(ETCD) bin/transfer dist $(VENV)/ready
 	bin/transfer | grep -qz 'CCCC....AAAA by {"backend":"shm".*req-17 from decode'
 	$(call INSTALL,$(VENV))
-	$(VENV)/bin/pytest -q python/tests --ignore python/tests/clients
+	FERRY_TEST_ETCD=$(ETCD) $(VENV)/bin/pytest -q python/tests --ignore python/tests/clients
 
 lint: $(GOLANGCI) $(VENV)/ready
 	$(GOLANGCI) run
@@ -79,6 +80,9 @@ $(GOLANGCI):
 
 $(VENV)/ready: python/tests/requirements.txt
 	python3 -m venv $(@D) && $(PIP) --python $(@D)/bin/python install -r $< && touch $@
+
+$(ETCD):
+	mkdir -p $(@D) && cd $(@D) && echo 'module etcd' >go.mod && go get go.etcd.io/etcd/server/v3@v3.7.4 && go build -o etcd go.etcd.io/etcd/server/v3
 
 $(UCX):
 	$(PIP_FETCH) $(@D) libucx-cu12==1.22.0

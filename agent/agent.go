@@ -35,11 +35,15 @@ type Agent struct {
 	host     *backend.Host
 	backends []instance
 
-	memory memory
-	peers  peers
-	inbox  *mail.Inbox
-	events events
-	links  atomic.Uint64 // numbers the control links that this agent decides on
+	memory  memory
+	peers   peers
+	inbox   *mail.Inbox
+	events  events
+	listing listing
+	// shared is the identity of all who have the secret.
+	shared       func() (*link.Identity, error)
+	metadataAddr string
+	links        atomic.Uint64 // numbers the control links that this agent decides on
 
 	// calls is entered by the methods that Close must wait for.
 	calls gate.Gate
@@ -85,10 +89,14 @@ func start(name string, config Config) (*Agent, error) {
 	}
 	a.ctx, a.stop = context.WithCancel(context.Background())
 	a.lastCall, a.stopWaiting = context.WithCancel(context.Background())
+	a.shared, a.memory.changed = sync.OnceValues(config.sharedIdentity), make(chan struct{}, 1)
 	a.memory.init()
 	a.peers.init()
 	if err = a.startBackends(); err == nil {
 		err = a.listen()
+	}
+	if err == nil {
+		err = a.listenForErrands()
 	}
 	if err != nil {
 		return nil, errors.Join(err, a.Close())
@@ -135,6 +143,11 @@ func (a *Agent) close() error {
 		if n := p.box.Unsent(); n > 0 {
 			a.config.Logger.Warn("ferry: closed with notifications unsent", "peer", p.card.Name, "count", n)
 		}
+	}
+	if d := a.config.Directory; d != nil { // last, so that those who notice find us gone
+		ctx, cancel := context.WithTimeout(context.Background(), farewell)
+		defer cancel()
+		d.Release(ctx, &a.card)
 	}
 	holders := a.releaseMemory()
 	for _, b := range a.backends {

@@ -22,9 +22,7 @@ func TestMain(m *testing.M) {
 }
 
 func newAgent(t *testing.T, name string, backends ...string) *agent.Agent {
-	a := must(agent.New(name, agent.Config{Backends: backends}))
-	t.Cleanup(func() { assert.NoError(t, a.Close()) })
-	return a
+	return configured(t, name, agent.Config{Backends: backends})
 }
 
 func transfer(a *agent.Agent, op xfer.Op, local, remote memreg.List, peer string) error {

@@ -12,6 +12,7 @@ import (
 	"github.com/docker/go-units"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -42,8 +43,20 @@ type Config struct {
 	// host that have separate network namespaces find each other by sharing
 	// it. The default is an abstract socket. FERRY_SOCKET_DIR
 	SocketDir string
+	// MetadataListen is a "host:port" at which holders of the secret can fetch this
+	// agent's metadata and send their own. An empty host is that of Listen. It is
+	// off by default. FERRY_METADATA_LISTEN
+	MetadataListen string
+	// Secret is shared by agents that exchange metadata directly: at least 16
+	// random characters. FERRY_SECRET
+	Secret string
+	// SecretFile is read if there is no Secret. The default is ferry/secret in the
+	// user's configuration folder, made on first use. FERRY_SECRET_FILE
+	SecretFile string
+	// Directory, such as package etcd's, is where metadata is published and fetched by name.
+	Directory metadata.Directory `json:"-"`
 	// Logger gets fallbacks and lost notifications. The default is slog.Default().
-	Logger *slog.Logger
+	Logger *slog.Logger `json:"-"`
 }
 
 // fromEnv fills *field, if it is zero, from a variable that is set.
@@ -78,6 +91,9 @@ func (c Config) complete() (Config, error) {
 		fromEnv("FERRY_TIMEOUT", c.Timeout == 0, &c.Timeout, time.ParseDuration),
 		fromEnv("FERRY_STAGING", c.StagingBytes == 0, &c.StagingBytes, parseSize),
 		fromEnv("FERRY_SOCKET_DIR", c.SocketDir == "", &c.SocketDir, parseText),
+		fromEnv("FERRY_METADATA_LISTEN", c.MetadataListen == "", &c.MetadataListen, parseText),
+		fromEnv("FERRY_SECRET", c.Secret == "" && c.SecretFile == "", &c.Secret, parseText),
+		fromEnv("FERRY_SECRET_FILE", c.SecretFile == "", &c.SecretFile, parseText),
 	); err != nil {
 		return c, err
 	}

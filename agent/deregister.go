@@ -112,7 +112,7 @@ func (a *Agent) dismiss(d *departure, removed []*memreg.Region) {
 		delete(m.byGen, r.Gen)
 		delete(m.repeats, r)
 	}
-	m.seq++
+	m.advance()
 	var mirrors []*memreg.Region
 	self := m.self
 	if self != nil {

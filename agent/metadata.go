@@ -19,19 +19,25 @@ func (a *Agent) GetLocalPartialMD(list memreg.List) ([]byte, error) { return a.l
 
 func (a *Agent) localMD(scope *memreg.List) (blob []byte, err error) {
 	err = a.do("get metadata", "", func() error {
-		md := &metadata.Metadata{Card: a.card, Token: a.id.Token, Socket: a.socket, Addrs: a.addrs, Partial: scope != nil}
-		regions, err := a.memory.snapshot(md, scope)
-		if err != nil {
-			return err
-		}
-		md.SetRegions(regions)
-		if blob = metadata.Encode(md); len(blob) > metadata.MaxSize {
-			return xfer.Errorf(xfer.ErrLimit, "%d bytes of metadata; the most is %d: use shorter labels, or partial metadata",
-				len(blob), metadata.MaxSize)
-		}
-		return nil
+		blob, err = a.encodeMD(scope)
+		return err
 	})
 	return blob, err
+}
+
+func (a *Agent) encodeMD(scope *memreg.List) ([]byte, error) {
+	md := &metadata.Metadata{Card: a.card, Token: a.id.Token, Socket: a.socket, Addrs: a.addrs, Partial: scope != nil}
+	regions, err := a.memory.snapshot(md, scope)
+	if err != nil {
+		return nil, err
+	}
+	md.SetRegions(regions)
+	blob := metadata.Encode(md)
+	if len(blob) > metadata.MaxSize {
+		return nil, xfer.Errorf(xfer.ErrLimit, "%d bytes of metadata; the most is %d: use shorter labels, or partial metadata",
+			len(blob), metadata.MaxSize)
+	}
+	return blob, nil
 }
 
 // snapshot fills in md's Seq and Scope, and returns the regions that belong in it.
@@ -58,22 +64,29 @@ func (m *memory) snapshot(md *metadata.Metadata, scope *memreg.List) ([]*memreg.
 // made for the old one fail as stale.
 func (a *Agent) LoadRemoteMD(blob []byte) (name string, err error) {
 	err = a.do("load metadata", "", func() error {
-		md, err := metadata.Decode(blob)
-		switch {
-		case err != nil:
-			return err
-		case md.Card.Incarnation == a.id.ID: // the agent always knows itself
-		case md.Card.Name == a.card.Name:
-			return xfer.Errorf(xfer.ErrInvalid, "it is from another agent that is also named %q", a.card.Name)
-		default:
-			if err := a.load(md); err != nil {
-				return err
-			}
-		}
-		name = md.Card.Name
-		return nil
+		name, err = a.loadMD(blob, "")
+		return err
 	})
 	return name, err
+}
+
+// loadMD insists on the agent named want, unless that is empty.
+func (a *Agent) loadMD(blob []byte, want string) (name string, err error) {
+	md, err := metadata.Decode(blob)
+	switch {
+	case err != nil:
+	case want != "" && md.Card.Name != want:
+		err = xfer.Errorf(xfer.ErrUnknownPeer, "the metadata there is that of %q", md.Card.Name)
+	case md.Card.Incarnation == a.id.ID: // the agent always knows itself
+	case md.Card.Name == a.card.Name:
+		err = xfer.Errorf(xfer.ErrInvalid, "it is from another agent that is also named %q", a.card.Name)
+	default:
+		err = a.load(md)
+	}
+	if err != nil {
+		return "", err
+	}
+	return md.Card.Name, nil
 }
 
 func (a *Agent) load(md *metadata.Metadata) error {
@@ -98,14 +111,18 @@ func (a *Agent) InvalidateRemoteMD(name string) error {
 		if name == a.card.Name {
 			return xfer.Errorf(xfer.ErrInvalid, "an agent cannot forget itself")
 		}
+		a.listing.unfollow(name)
 		p, err := a.peer(name)
-		if err != nil {
-			return err
+		if err == nil {
+			p.forget()
 		}
-		p.invalidate(xfer.Errorf(xfer.ErrStale, "its metadata was invalidated"))
-		a.peers.dropIfUnused(p)
-		return nil
+		return err
 	})
+}
+
+func (p *peer) forget() {
+	p.invalidate(xfer.Errorf(xfer.ErrStale, "its metadata was invalidated"))
+	p.agent.peers.dropIfUnused(p)
 }
 
 // CheckRemoteMD returns nil if the peer's metadata is loaded and covers list, which may

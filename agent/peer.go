@@ -32,6 +32,7 @@ type peer struct {
 	pursuing   bool
 	claims     int // loads and handshakes in progress
 	requests   *Request
+	tallies    tallies
 	gone       error // it has exited or closed
 	superseded bool  // another incarnation has its name
 	dropped    bool
@@ -127,9 +128,13 @@ func (p *peer) enlist(r *Request) (*session, uint32, error) {
 	return nil, p.epoch, nil
 }
 
-func (p *peer) delist(r *Request) {
+// delist undoes enlist, and counts a success.
+func (p *peer) delist(r *Request, succeeded bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if succeeded {
+		p.tallies.of(r.backend()).count(r.size.bytes, r.end-r.start, r.route != nil && r.choice.Fallback())
+	}
 	if r.next != nil {
 		r.next.prev = r.prev
 	}

@@ -24,6 +24,7 @@ type peers struct {
 	departedOrder []link.ID
 	// fenced holds the names that were fenced before any peer had them.
 	fenced map[string]bool
+	ledger ledger
 }
 
 type remnant struct {
@@ -197,6 +198,9 @@ func (d *peers) dropIfUnused(p *peer) {
 		return
 	}
 	delete(d.byID, id)
+	p.mu.Lock()
+	d.ledger.keep(p.card.Name, p.tallies...)
+	p.mu.Unlock()
 	if left := (remnant{p.box.Received(), fence}); !gone && left != (remnant{}) {
 		if _, known := d.departed[id]; !known {
 			d.departedOrder = append(d.departedOrder, id)

@@ -41,7 +41,7 @@ func (a *Agent) PostXferReq(r *Request, opts ...xfer.Option) error {
 // begin puts the request in progress: inside its regions' gates, and on its peer's list.
 func (r *Request) begin(now time.Duration, opts []xfer.Option) error {
 	r.posting++
-	r.start, r.route, r.reroutes = now, nil, 0
+	r.start, r.end, r.route, r.reroutes = now, now, nil, 0
 	r.post.Store(math.MaxInt64)
 	r.job.Reset()
 	if err := r.apply(opts); err != nil {
@@ -55,7 +55,7 @@ func (r *Request) begin(now time.Duration, opts []xfer.Option) error {
 		return err
 	}
 	if err := enter(r.job.Plan); err != nil {
-		r.detach()
+		r.detach(false)
 		return err
 	}
 	r.state.Store(uint32(xfer.InProgress))
@@ -222,12 +222,13 @@ func (r *Request) finish(err error) {
 		r.timer = nil
 	}
 	leave(r.job.Plan)
-	r.detach()
+	r.end = spin.Now()
+	r.detach(err == nil)
 	r.conclude(err)
 }
 
-func (r *Request) detach() {
-	r.peer.delist(r)
+func (r *Request) detach(succeeded bool) {
+	r.peer.delist(r, succeeded)
 	if r.session != nil {
 		r.session.users.Leave()
 		r.session = nil
@@ -236,7 +237,7 @@ func (r *Request) detach() {
 
 // conclude publishes the outcome.
 func (r *Request) conclude(err error) {
-	r.ended, r.err, r.end = r.posting, r.wrap(err), spin.Now()
+	r.ended, r.err = r.posting, r.wrap(err)
 	for _, release := range r.latches {
 		release()
 	}
@@ -244,6 +245,7 @@ func (r *Request) conclude(err error) {
 	if err == nil {
 		r.state.Store(uint32(xfer.Done))
 	} else {
+		r.peer.agent.peers.ledger.keep(r.peer.card.Name, &Tally{Backend: r.backend(), Errors: map[string]uint64{xfer.KindOf(err): 1}})
 		r.state.Store(uint32(xfer.Failed))
 	}
 	if r.done != nil {

@@ -13,10 +13,11 @@ import (
 
 // memory is the agent's own regions.
 type memory struct {
-	mu    sync.RWMutex
-	table memreg.Table
-	byGen map[uint64]*memreg.Region
-	seq   uint64
+	mu      sync.RWMutex
+	table   memreg.Table
+	byGen   map[uint64]*memreg.Region
+	seq     uint64
+	changed chan struct{} // one slot, filled when seq has risen
 	// repeats counts the further registrations of a region, each of which takes a DeregisterMem to undo.
 	repeats map[*memreg.Region]int
 	// leaving holds deregistrations that outlasted their call, for its retry.
@@ -32,6 +33,14 @@ func (m *memory) init() {
 	m.repeats = map[*memreg.Region]int{}
 	m.leaving = map[metadata.Range]*departure{}
 	m.buffers = map[*Buffer]struct{}{}
+}
+
+func (m *memory) advance() {
+	m.seq++
+	select {
+	case m.changed <- struct{}{}:
+	default:
+	}
 }
 
 // A MemOption changes how memory is registered.
@@ -117,7 +126,7 @@ func (a *Agent) register(list memreg.List, o memOptions, prepare func(*memreg.Re
 		if r.Kind == memreg.VRAM {
 			a.evictFreed(r)
 		}
-		m.seq++
+		m.advance()
 		r.Gen, m.byGen[m.seq] = m.seq, r
 		m.table.Insert(r)
 		if m.self != nil {

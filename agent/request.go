@@ -85,11 +85,15 @@ func (r *Request) wrap(err error) error {
 	if err == nil {
 		return nil
 	}
-	e := &xfer.Error{Op: r.op.String(), Peer: r.peer.card.Name, Err: err}
-	if r.route != nil {
-		e.Backend = r.choice.Backend
+	return &xfer.Error{Op: r.op.String(), Peer: r.peer.card.Name, Backend: r.backend(), Err: err}
+}
+
+// backend is that of the latest posting, if it got so far.
+func (r *Request) backend() string {
+	if r.route == nil {
+		return ""
 	}
-	return e
+	return r.choice.Backend
 }
 
 func (r *Request) active() bool { return xfer.State(r.state.Load()) == xfer.InProgress }

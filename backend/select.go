@@ -97,7 +97,7 @@ func (s *Selector) choose(plan *xfer.Plan, strict bool, c *Choice, prepare func(
 			continue
 		}
 		c.Candidate, c.Info = candidate, candidate.Route.Describe(plan)
-		if !c.fallback() {
+		if !c.Fallback() {
 			return nil
 		}
 		if strict {
@@ -112,7 +112,8 @@ func (s *Selector) choose(plan *xfer.Plan, strict bool, c *Choice, prepare func(
 	return c.noRoute(plan)
 }
 
-func (c *Choice) fallback() bool {
+// Fallback reports whether a faster route should have worked.
+func (c *Choice) Fallback() bool {
 	for i := range c.passed {
 		if _, expected := c.passed[i].why.(Expected); !expected { //nolint:errorlint // as above
 			return true
@@ -147,7 +148,7 @@ func (c *Choice) Path() xfer.Path {
 	for _, reason := range c.reasons() {
 		reasons = append(reasons, reason.Error())
 	}
-	path := xfer.Path{Reason: strings.Join(reasons, "; "), Fallback: c.fallback()}
+	path := xfer.Path{Reason: strings.Join(reasons, "; "), Fallback: c.Fallback()}
 	if c.Candidate != nil {
 		path.Backend, path.Mechanism = c.Backend, c.Info.Mechanism+c.Info.Detail
 		if len(reasons) == 0 {

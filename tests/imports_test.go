@@ -20,7 +20,7 @@ func goList(t *testing.T, args ...string) string {
 }
 
 func TestImportsPointDownward(t *testing.T) {
-	layers := []string{"cmd", "examples", "group", "agent", "backend", "metadata", "xfer", "memreg"}
+	layers := []string{"cmd", "examples", "group", "metrics", "agent", "backend", "metadata", "xfer", "memreg"}
 	layer := func(path string) int { return slices.Index(layers, strings.Split(path, "/")[0]) }
 	for line := range strings.Lines(goList(t, "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...")) {
 		paths := strings.Fields(line)
@@ -29,4 +29,8 @@ func TestImportsPointDownward(t *testing.T) {
 			assert.False(t, strings.HasPrefix(paths[0], "examples/") && strings.HasPrefix(imported, "internal/"), "%s imports %s", paths[0], imported)
 		}
 	}
+}
+
+func TestAgentLinksNeitherEtcdNorPrometheus(t *testing.T) {
+	assert.NotRegexp(t, "etcd|grpc|prometheus", goList(t, "-deps", module+"agent"))
 }

@@ -95,12 +95,6 @@ type Message struct {
 	Sentinels []int
 }
 
-var sentinels = []error{
-	xfer.ErrInvalid, xfer.ErrNotRegistered, xfer.ErrMismatch, xfer.ErrUnknownPeer, xfer.ErrBadMetadata, xfer.ErrActive,
-	xfer.ErrLimit, xfer.ErrNotSupported, xfer.ErrClosed, xfer.ErrNoRoute, xfer.ErrSlowPath, xfer.ErrBacklog, xfer.ErrStale,
-	xfer.ErrPeerDown, xfer.ErrTimeout, xfer.ErrCanceled, xfer.ErrFenced, xfer.ErrFault, xfer.ErrUnconfirmed, xfer.ErrHeld,
-}
-
 // Node is the RPC service of a child.
 type Node struct{ host *host }
 
@@ -112,8 +106,8 @@ func (n Node) Run(in Message, out *Message) error {
 }
 
 func (m *Message) setError(err error) {
-	for i, sentinel := range sentinels {
-		if errors.Is(err, sentinel) {
+	for i, kind := range xfer.Kinds {
+		if errors.Is(err, kind.Err) {
 			m.Sentinels = append(m.Sentinels, i)
 		}
 	}
@@ -128,7 +122,7 @@ func (m *Message) err() error {
 	}
 	e := childError{text: m.Error}
 	for _, i := range m.Sentinels {
-		e.sentinels = append(e.sentinels, sentinels[i])
+		e.sentinels = append(e.sentinels, xfer.Kinds[i].Err)
 	}
 	return e
 }

@@ -67,3 +67,25 @@ func (e *Error) Unwrap() error { return e.Err }
 func Errorf(sentinel error, format string, args ...any) error {
 	return fmt.Errorf("%w: %w", sentinel, fmt.Errorf(format, args...))
 }
+
+// Kinds names the sentinels. Where an error wraps several, the first says most.
+var Kinds = []struct {
+	Name string
+	Err  error
+}{
+	{"held", ErrHeld}, {"closed", ErrClosed}, {"canceled", ErrCanceled}, {"fenced", ErrFenced}, {"peer_down", ErrPeerDown},
+	{"timeout", ErrTimeout}, {"stale", ErrStale}, {"fault", ErrFault}, {"backlog", ErrBacklog}, {"slow_path", ErrSlowPath},
+	{"no_route", ErrNoRoute}, {"not_supported", ErrNotSupported}, {"limit", ErrLimit}, {"active", ErrActive},
+	{"not_posted", ErrNotPosted}, {"bad_metadata", ErrBadMetadata}, {"unknown_peer", ErrUnknownPeer}, {"mismatch", ErrMismatch},
+	{"not_registered", ErrNotRegistered}, {"invalid", ErrInvalid}, {"unconfirmed", ErrUnconfirmed},
+}
+
+// KindOf is the name of the first of Kinds that err wraps.
+func KindOf(err error) string {
+	for _, kind := range Kinds {
+		if errors.Is(err, kind.Err) {
+			return kind.Name
+		}
+	}
+	return "other"
+}

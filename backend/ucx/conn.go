@@ -9,8 +9,6 @@ import (
 	"slices"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/staging"
 	"github.com/ferryxfer/ferry/internal/topo"
@@ -112,13 +110,11 @@ func (u *ucx) mapRegion(r *memreg.Region) (reg *registration, err error) {
 	return reg, nil
 }
 
-// withLockLimit names the usual cause of a failure to set up RDMA.
 func withLockLimit(err error) error {
-	var limit unix.Rlimit
-	if err == nil || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
-		return err
+	if limited := CheckLockLimit(); err != nil && limited != nil {
+		return fmt.Errorf("%w; %w", err, limited)
 	}
-	return fmt.Errorf("%w; RDMA locks memory, and the limit is %d KiB: set `ulimit -l unlimited`, or grant CAP_IPC_LOCK", err, limit.Cur>>10)
+	return err
 }
 
 func (u *ucx) Connect(peer *backend.Peer) backend.Conn {

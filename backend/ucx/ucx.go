@@ -9,6 +9,10 @@
 package ucx
 
 import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/topo"
 )
@@ -17,6 +21,15 @@ import (
 const Name = "ucx"
 
 const sysfs = "/sys"
+
+// CheckLockLimit fails if there is a limit on locked memory, the usual cause of a failure to set up RDMA.
+func CheckLockLimit() error {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
+		return nil
+	}
+	return fmt.Errorf("RDMA locks memory, and the limit is %d KiB: set `ulimit -l unlimited`, or grant CAP_IPC_LOCK", limit.Cur>>10)
+}
 
 // Probe says why the backend cannot run here. Unless the backend is named, it
 // needs an RDMA device, and leaves loading UCX to the first peer on another host.

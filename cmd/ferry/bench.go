@@ -4,10 +4,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 
-	"github.com/docker/go-units"
 	"github.com/spf13/cobra"
 
 	"github.com/ferryxfer/ferry/internal/bench"
@@ -19,6 +20,7 @@ type benchFlags struct {
 	bench.Options
 	pairing
 	local, remote, layout string
+	csv, chart            string
 	ops, cases            []string
 	json                  bool
 }
@@ -32,7 +34,8 @@ func newBench() *cobra.Command {
 
 Both agents run on this host, unless one machine runs --serve and another --connect.`,
 		Example: `  ferry bench --local vram --remote vram --cases 4Kx1,64Mx1,32Kx4096:s
-  ferry bench --backend tcp --cases 64MiB --pingpong`,
+  ferry bench --backend tcp --cases 64MiB --pingpong
+  ferry bench --cases 4K,64K,1M,16M,256M --csv sweep.csv --chart sweep.png`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return b.run(cmd) },
 	}
@@ -52,7 +55,14 @@ Both agents run on this host, unless one machine runs --serve and another --conn
 	f.BoolVar(&b.PingPong, "pingpong", false, "also time the round trip of a notification")
 	f.StringVar(&b.Label, "label", "", "copied to the output")
 	f.BoolVar(&b.json, "json", false, "print one JSON object for each case")
+	f.StringVar(&b.csv, "csv", "", "also write the cases to this `file`")
+	f.StringVar(&b.chart, "chart", "", "also draw bandwidth against block size in this .png, .svg or .pdf `file`")
 	b.addFlags(cmd)
+	complete(cmd, "mode", "proc", "thread")
+	complete(cmd, "local", "dram", "vram")
+	complete(cmd, "remote", "dram", "vram")
+	complete(cmd, "op", "read", "write", "both")
+	complete(cmd, "layout", "contiguous", "scattered")
 	return cmd
 }
 
@@ -91,29 +101,51 @@ func (b *benchFlags) run(cmd *cobra.Command) error {
 	if err := b.parse(cmd); err != nil {
 		return err
 	}
-	if b.serve {
-		return b.serveTarget(cmd)
-	}
-	emit := table(cmd.OutOrStdout())
-	if b.json {
-		encoder := json.NewEncoder(cmd.OutOrStdout())
-		emit = func(r bench.Result) error { return encoder.Encode(r) }
-	}
-	return b.withTarget(cmd, b.Mode == "thread", func(ticket []byte) error {
-		return bench.Run(cmd.Context(), b.Options, b.initiatorConfig(), ticket, emit)
+	return b.withTarget(cmd, b.Mode == "thread", func(target *bench.Target) error {
+		var results []bench.Result
+		show := table(cmd.OutOrStdout())
+		if b.json {
+			encoder := json.NewEncoder(cmd.OutOrStdout())
+			show = func(r bench.Result) error { return encoder.Encode(r) }
+		}
+		// The files are made first, so that a bad path does not cost a run.
+		save, err := b.createFiles()
+		if err != nil {
+			return err
+		}
+		bar := newProgress(len(b.Ops) * len(b.Cases))
+		defer bar.end()
+		err = target.Run(b.Options, func(r bench.Result) error {
+			if r.Transfer != nil {
+				results = append(results, r)
+			}
+			return bar.step(func() error { return show(r) })
+		})
+		return errors.Join(err, save(results))
 	})
 }
 
-func table(w io.Writer) func(bench.Result) error {
-	header := fmt.Sprintf("%-8s %9s %9s %-10s %11s %11s %9s  %s\n", "op", "size", "count", "layout", "p50 µs", "p99 µs", "GB/s", "path")
-	return func(r bench.Result) (err error) {
-		if t := r.Transfer; t != nil {
-			_, err = fmt.Fprintf(w, "%s%-8s %9s %9d %-10s %11.2f %11.2f %9.2f  %v\n", header,
-				r.Op, units.BytesSize(float64(t.Size)), t.Count, t.Layout, t.Prepped.P50Us, t.Prepped.P99Us, t.Prepped.GBps, t.Path)
-		} else {
-			_, err = fmt.Fprintf(w, "%s%-39s %11.2f %11.2f\n", header, r.Op, r.RoundTrip.P50Us, r.RoundTrip.P99Us)
-		}
-		header = ""
-		return err
+// createFiles returns the function that fills them.
+func (b *benchFlags) createFiles() (save func([]bench.Result) error, err error) {
+	format := strings.ToLower(strings.TrimPrefix(filepath.Ext(b.chart), "."))
+	if b.chart != "" {
+		err = oneOf("chart's extension", format, "png", "svg", "pdf")
 	}
+	for _, path := range []string{b.csv, b.chart} {
+		if path != "" && err == nil {
+			var f *os.File
+			if f, err = os.OpenFile(path, os.O_CREATE|os.O_WRONLY, 0o666); err == nil {
+				err = f.Close()
+			}
+		}
+	}
+	return func(results []bench.Result) (err error) {
+		if b.csv != "" && len(results) > 0 {
+			err = os.WriteFile(b.csv, asCSV(results), 0o666)
+		}
+		if b.chart != "" && len(results) > 0 {
+			err = errors.Join(err, saveChart(b.chart, results))
+		}
+		return err
+	}, err
 }

@@ -34,6 +34,7 @@ func (p *pairing) addFlags(cmd *cobra.Command) {
 	f.BoolVar(&p.serve, "serve", false, "be the target of one run from another machine, and print the ticket for it")
 	f.StringVar(&p.connect, "connect", "", "the `ticket` that --serve printed")
 	f.StringVar(&p.config.Listen, "listen", "", "the `host:port` for --serve (default: a free port on every interface)")
+	complete(cmd, "backend", "nvlink", "shm", "ucx", "tcp")
 	cmd.MarkFlagsMutuallyExclusive("serve", "connect")
 }
 
@@ -72,8 +73,12 @@ func parseTicket(text string) ([]byte, error) {
 	return ticket, nil
 }
 
-// withTarget calls run with the metadata of a target that serves one run.
-func (p *pairing) withTarget(cmd *cobra.Command, inProcess bool, run func(ticket []byte) error) error {
+// withTarget calls f with a target or, under --serve, is one.
+func (p *pairing) withTarget(cmd *cobra.Command, inProcess bool, f func(*bench.Target) error) error {
+	if p.serve {
+		return p.serveTarget(cmd)
+	}
+	run := func(ticket []byte) error { return bench.With(cmd.Context(), p.initiatorConfig(), ticket, f) }
 	if p.connect != "" {
 		ticket, err := parseTicket(p.connect)
 		if err != nil {

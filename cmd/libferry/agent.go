@@ -14,15 +14,20 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/memreg"
+	"github.com/ferryxfer/ferry/metadata/etcd"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 // instance is an agent, and what C cannot hold for it.
 type instance struct {
 	*agent.Agent
-	buffers sync.Map // from Alloc, by address
+	buffers   sync.Map // from Alloc, by address
+	directory *etcd.Directory
+	collector prometheus.Collector
 }
 
 func withAgent(h C.ferry_handle, f func(*instance) error) C.int {
@@ -69,7 +74,7 @@ func ferry_agent_new(name, settings *C.text) C.ferry_handle {
 	a := new(instance)
 	config, err := parseSettings(goString(settings))
 	if err == nil {
-		a.Agent, err = agent.New(goString(name), config)
+		err = a.start(goString(name), config)
 	}
 	return newHandle(a, a, err)
 }
@@ -78,6 +83,7 @@ func ferry_agent_new(name, settings *C.text) C.ferry_handle {
 func ferry_agent_close(h C.ferry_handle) C.int {
 	return withAgent(h, func(a *instance) error {
 		err := a.Close()
+		a.stop()
 		handles.Lock()
 		defer handles.Unlock()
 		maps.DeleteFunc(handles.objects, func(_ C.ferry_handle, o object) bool { return o.owner == a })

@@ -82,6 +82,15 @@ int ferry_remote_list(ferry_handle agent, const char *peer, const char *label, f
 int ferry_connect(ferry_handle agent, const char *peer);
 int ferry_fence(ferry_handle agent, const char *peer);
 
+// Discovery. Addr is the "host:port" of a peer's metadata listener, or NULL for
+// the etcd that the FERRY_ETCD_ variables name.
+
+int ferry_send_metadata(ferry_handle agent, const char *addr);
+int ferry_send_partial_metadata(ferry_handle agent, int kind, const ferry_desc *descs, size_t n, const char *addr,
+                                const char *label);
+int ferry_fetch_metadata(ferry_handle agent, const char *peer, const char *addr, const char *label);
+int ferry_withdraw_metadata(ferry_handle agent, const char *addr); // InvalidateLocalMD
+
 // Requests. A peer of NULL or "" prepares the local side. A notif of NULL is none.
 
 ferry_handle ferry_prepare(ferry_handle agent, const char *peer, int kind, const ferry_desc *descs, size_t n);

@@ -20,27 +20,15 @@ import (
 
 func main() {}
 
-var sentinels = [...]error{
-	-C.FERRY_ERR_HELD: xfer.ErrHeld, -C.FERRY_ERR_CLOSED: xfer.ErrClosed, -C.FERRY_ERR_CANCELED: xfer.ErrCanceled,
-	-C.FERRY_ERR_FENCED: xfer.ErrFenced, -C.FERRY_ERR_PEER_DOWN: xfer.ErrPeerDown, -C.FERRY_ERR_TIMEOUT: xfer.ErrTimeout,
-	-C.FERRY_ERR_STALE: xfer.ErrStale, -C.FERRY_ERR_FAULT: xfer.ErrFault, -C.FERRY_ERR_BACKLOG: xfer.ErrBacklog,
-	-C.FERRY_ERR_SLOW_PATH: xfer.ErrSlowPath, -C.FERRY_ERR_NO_ROUTE: xfer.ErrNoRoute,
-	-C.FERRY_ERR_NOT_SUPPORTED: xfer.ErrNotSupported, -C.FERRY_ERR_LIMIT: xfer.ErrLimit, -C.FERRY_ERR_ACTIVE: xfer.ErrActive,
-	-C.FERRY_ERR_NOT_POSTED: xfer.ErrNotPosted, -C.FERRY_ERR_BAD_METADATA: xfer.ErrBadMetadata,
-	-C.FERRY_ERR_UNKNOWN_PEER: xfer.ErrUnknownPeer, -C.FERRY_ERR_MISMATCH: xfer.ErrMismatch,
-	-C.FERRY_ERR_NOT_REGISTERED: xfer.ErrNotRegistered, -C.FERRY_ERR_INVALID: xfer.ErrInvalid,
-	-C.FERRY_ERR_UNCONFIRMED: xfer.ErrUnconfirmed,
-}
-
 // result records err for the calling thread, on which an exported function runs.
 func result(err error) C.int {
 	if err == nil {
 		return C.FERRY_OK
 	}
 	var codes uint32
-	for i, sentinel := range sentinels {
-		if errors.Is(err, sentinel) {
-			codes |= 1 << i
+	for i, kind := range xfer.Kinds { // ferry.h has them in the same order
+		if errors.Is(err, kind.Err) {
+			codes |= 2 << i
 		}
 	}
 	text := err.Error()

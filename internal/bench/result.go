@@ -3,6 +3,7 @@ package bench
 import (
 	"math"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/ferryxfer/ferry/internal/spin"
@@ -36,6 +37,8 @@ type Transfer struct {
 	PrepDlistMs float64   `json:"prep_dlist_ms"`
 	FirstXferMs float64   `json:"case_first_xfer_ms"`
 	Path        xfer.Path `json:"path"`
+	// Typical is what EstimateXferCost says.
+	Typical time.Duration `json:"-"`
 }
 
 // Cold holds the times of the initiator's start-up.
@@ -55,6 +58,14 @@ type Summary struct {
 	P99Us float64 `json:"p99_us"`
 	N     int     `json:"n"`
 	GBps  float64 `json:"GBps,omitempty"`
+	// CPUPerGB is processor seconds for each gigabyte, at both ends together.
+	CPUPerGB float64 `json:"cpu_s_per_GB,omitempty"`
+}
+
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // fails only for a bad pointer
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
 func micros(d time.Duration) float64 { return float64(d) / 1e3 }
@@ -86,5 +97,5 @@ func sample(iters int, seconds float64, bytes uint64, once func() error) (Summar
 	}
 	slices.Sort(times)
 	median := times[len(times)/2]
-	return Summary{micros(median), micros(times[len(times)*99/100]), len(times), math.Round(1e3*float64(bytes)/float64(median)) / 1e3}, nil
+	return Summary{micros(median), micros(times[len(times)*99/100]), len(times), math.Round(1e3*float64(bytes)/float64(median)) / 1e3, 0}, nil
 }

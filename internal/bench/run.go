@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"time"
 
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/internal/cuda"
@@ -16,28 +17,18 @@ import (
 // run is the initiator.
 type run struct {
 	Options
-	control control
+	control *Target
 	agent   *agent.Agent
 	pool    *pool
 	remote  memreg.List
 	cold    Cold
 }
 
-// Run measures against the target whose metadata is ticket, and emits each result as it comes.
-func Run(ctx context.Context, o Options, config agent.Config, ticket []byte, emit func(Result) error) (err error) {
-	r := &run{Options: o}
-	if r.control.agent, err = agent.New("control", config); err != nil {
-		return err
-	}
+// Run measures, with an agent of its own, and emits each result as it comes.
+func (t *Target) Run(o Options, emit func(Result) error) (err error) {
+	r, ctx := &run{Options: o, control: t}, t.ctx
 	defer func() { err = errors.Join(err, r.close()) }()
-	if r.control.target, err = r.control.agent.LoadRemoteMD(ticket); err != nil {
-		return err
-	}
-	if err := r.control.agent.MakeConnection(ctx, r.control.target); err != nil {
-		return err
-	}
-	ctx = untilPeerDown(ctx, r.control.agent)
-	if err := r.start(ctx, config); err != nil {
+	if err := r.start(t.config); err != nil {
 		return err
 	}
 	var number uint64
@@ -72,23 +63,20 @@ func (r *run) close() (err error) {
 	if r.pool != nil && err == nil {
 		r.pool.free()
 	}
-	if r.control.target != "" {
-		_ = send(r.control.agent, r.control.target, &order{Stop: true}) // it may be gone
-	}
-	return errors.Join(err, r.control.agent.Close())
+	return err
 }
 
 func (r *run) result(op string, t *Transfer, roundTrip *Summary) Result {
 	return Result{r.Label, r.Mode, "both", strings.ToLower(r.Local.String()), strings.ToLower(r.Remote.String()), op, t, roundTrip, r.cold}
 }
 
-func (r *run) start(ctx context.Context, config agent.Config) error {
+func (r *run) start(config agent.Config) error {
 	size := uint64(4096)
 	for _, c := range r.Cases {
 		size = max(size, c.poolBytes())
 	}
 	// The target starts first, so that our own start is timed alone.
-	theirs, err := r.control.ask(ctx, order{Setup: &poolSpec{r.Remote, size, r.RemoteGPU, r.Alloc}})
+	theirs, err := r.control.ask(order{Setup: &poolSpec{r.Remote, size, r.RemoteGPU, r.Alloc}})
 	if err != nil {
 		return err
 	}
@@ -116,7 +104,7 @@ func (r *run) start(ctx context.Context, config agent.Config) error {
 		if _, err := r.agent.LoadRemoteMD(theirs.Metadata); err != nil {
 			return err
 		}
-		r.remote, err = r.agent.RemoteList(r.control.target, "")
+		r.remote, err = r.agent.RemoteList(r.control.name, "")
 		return err
 	})
 }
@@ -150,7 +138,7 @@ func (r *run) whole(ctx context.Context, makeRequest func() (*agent.Request, err
 
 // transfer checks one case's result, and then times it.
 func (r *run) transfer(ctx context.Context, op xfer.Op, c round) (*Transfer, error) {
-	a, peer := r.agent, r.control.target
+	a, peer := r.agent, r.control.name
 	t := &Transfer{Size: c.Size, Count: c.Count, Layout: "contiguous"}
 	if c.Scattered {
 		t.Layout = "scattered"
@@ -158,7 +146,7 @@ func (r *run) transfer(ctx context.Context, op xfer.Op, c round) (*Transfer, err
 	ours, theirs := c.blocks(initiator, c.Seed), c.blocks(target, c.Seed)
 	local, remote := describe(r.pool.List, c.Case, ours), describe(r.remote, c.Case, theirs)
 	create := r.whole(ctx, func() (*agent.Request, error) { return a.CreateXferReq(op, local, remote, peer) })
-	if err := r.verified(ctx, op, c, func() error { return timed(&t.FirstXferMs, create) }); err != nil {
+	if err := r.verified(op, c, func() error { return timed(&t.FirstXferMs, create) }); err != nil {
 		return nil, err
 	}
 	t.Verified = true
@@ -183,18 +171,42 @@ func (r *run) transfer(ctx context.Context, op xfer.Op, c round) (*Transfer, err
 		summary *Summary
 		once    func() error
 	}{{&t.Create, create}, {&t.Prepped, r.whole(ctx, makeRequest)}, {&t.Repost, func() error { return r.postAndWait(ctx, req) }}} {
-		if *method.summary, err = sample(r.Iters, r.Seconds/3, c.Size*uint64(c.Count), method.once); err != nil {
+		if *method.summary, err = r.sampleWithCPU(c.Size*uint64(c.Count), method.once); err != nil {
 			return nil, err
 		}
+	}
+	estimate, err := a.EstimateXferCost(ctx, req)
+	if t.Typical = estimate; err != nil {
+		return nil, err
 	}
 	telemetry, err := a.GetXferTelemetry(req)
 	t.PostCallUs, t.Path = micros(telemetry.Post), req.Path()
 	return t, cmp.Or(err, a.ReleaseXferReq(req))
 }
 
+// sampleWithCPU also counts the processor time of both ends.
+func (r *run) sampleWithCPU(bytes uint64, once func() error) (Summary, error) {
+	var calls uint64
+	var failure error
+	used := func() time.Duration {
+		theirs, err := r.control.ask(order{})
+		if failure = cmp.Or(failure, err); r.Mode == "thread" {
+			return theirs.CPU
+		}
+		return theirs.CPU + cpuTime()
+	}
+	before := used()
+	s, err := sample(r.Iters, r.Seconds/3, bytes, func() error {
+		calls++
+		return once()
+	})
+	s.CPUPerGB = float64(used()-before) / float64(calls*bytes)
+	return s, cmp.Or(err, failure)
+}
+
 // verified fills both pools, runs move, and checks the destination.
-func (r *run) verified(ctx context.Context, op xfer.Op, c round, move func() error) error {
-	if _, err := r.control.ask(ctx, order{Fill: &c}); err != nil {
+func (r *run) verified(op xfer.Op, c round, move func() error) error {
+	if _, err := r.control.ask(order{Fill: &c}); err != nil {
 		return err
 	}
 	if err := r.pool.fill(c); err != nil {
@@ -206,13 +218,13 @@ func (r *run) verified(ctx context.Context, op xfer.Op, c round, move func() err
 	if op == xfer.Read {
 		return r.pool.verify(c)
 	}
-	_, err := r.control.ask(ctx, order{Verify: &c})
+	_, err := r.control.ask(order{Verify: &c})
 	return err
 }
 
 func (r *run) pingPong(ctx context.Context) (Summary, error) {
 	return sample(r.Iters, r.Seconds, 0, func() error {
-		if err := r.agent.GenNotif(r.control.target, ping); err != nil {
+		if err := r.agent.GenNotif(r.control.name, ping); err != nil {
 			return err
 		}
 		note, err := r.agent.WaitNotif(ctx)

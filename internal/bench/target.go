@@ -2,30 +2,32 @@ package bench
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
+	"time"
 
 	"github.com/ferryxfer/ferry/agent"
-	"github.com/ferryxfer/ferry/xfer"
+	"github.com/ferryxfer/ferry/internal/diagnose"
 )
 
-// order is a notification from the initiator. One field is set.
+// order is a notification from the initiator. One field is set, or none.
 type order struct {
 	Setup        *poolSpec
 	Fill, Verify *round
-	Stop         bool
+	Survey, Stop bool
 }
 
 type report struct {
 	Error    string
 	Metadata []byte
+	Host     *diagnose.Host
+	CPU      time.Duration
 }
 
 var ping = []byte("pingpong")
 
-// Serve plays the target of one run, taking its orders by notification. In
+// Serve plays the target until it is dismissed, taking its orders by notification. In
 // between it only waits, so the transfers get no help from the application. It closes a.
 func Serve(ctx context.Context, a *agent.Agent) (err error) {
 	var p *pool
@@ -51,10 +53,12 @@ func Serve(ctx context.Context, a *agent.Agent) (err error) {
 		case err != nil:
 		case o.Stop:
 			return nil
-		case o.Setup != nil && p == nil:
-			if p, err = newPool(*o.Setup, target); err != nil {
-				p = nil
-			} else if err = p.register(a); err == nil {
+		case o == order{}:
+			r.CPU = cpuTime()
+		case o.Survey:
+			r.Host = diagnose.Survey()
+		case o.Setup != nil:
+			if p, err = replacePool(ctx, a, p, *o.Setup); err == nil {
 				r.Metadata, err = a.GetLocalMD()
 			}
 		case o.Fill != nil && p != nil && o.Fill.poolBytes() <= p.spec.Bytes:
@@ -62,7 +66,7 @@ func Serve(ctx context.Context, a *agent.Agent) (err error) {
 		case o.Verify != nil && p != nil && o.Verify.poolBytes() <= p.spec.Bytes:
 			err = p.verify(*o.Verify)
 		default:
-			err = errors.New("an order out of turn: a target serves one run")
+			err = errors.New("an order out of turn")
 		}
 		if err != nil {
 			r.Error = err.Error()
@@ -73,47 +77,29 @@ func Serve(ctx context.Context, a *agent.Agent) (err error) {
 	}
 }
 
+// replacePool returns the pool that is allocated, even with an error.
+func replacePool(ctx context.Context, a *agent.Agent, old *pool, spec poolSpec) (*pool, error) {
+	if old != nil {
+		if err := a.DeregisterMem(ctx, old.List); err != nil {
+			return old, err
+		}
+		old.free()
+	}
+	p, err := newPool(spec, target)
+	if err != nil {
+		return nil, err
+	}
+	if err = p.register(a); err != nil {
+		p.free()
+		return nil, err
+	}
+	return p, nil
+}
+
 func send(a *agent.Agent, to string, v any) error {
 	msg, err := json.Marshal(v)
 	if err != nil {
 		return err
 	}
 	return a.GenNotif(to, msg)
-}
-
-// control gives the target its orders. It has an agent of its own, so that the
-// measured one starts cold.
-type control struct {
-	agent  *agent.Agent
-	target string
-}
-
-// untilPeerDown ends with a's first lost peer. WaitNotif alone outwaits one that closes in good order.
-func untilPeerDown(ctx context.Context, a *agent.Agent) context.Context {
-	ctx, cancel := context.WithCancelCause(ctx)
-	go func() {
-		for ctx.Err() == nil {
-			if event, err := a.WaitEvent(ctx); err != nil || event.Kind == xfer.PeerDown {
-				cancel(cmp.Or(event.Err, err))
-			}
-		}
-	}()
-	return ctx
-}
-
-func (c control) ask(ctx context.Context, o order) (r report, err error) {
-	var note xfer.Notif
-	if err = send(c.agent, c.target, &o); err == nil {
-		note, err = c.agent.WaitNotif(ctx)
-	}
-	if err == nil {
-		err = json.Unmarshal(note.Msg, &r)
-	}
-	if ctx.Err() != nil {
-		err = context.Cause(ctx)
-	}
-	if r.Error != "" {
-		err = errors.New("the target: " + r.Error)
-	}
-	return r, err
 }

@@ -39,6 +39,8 @@ type Device struct {
 	Name string
 	PCI  string // its address, as in 0000:3B:00.0
 	SMs  int
+	// Multicast means that it can join a multicast object, through an NVSwitch.
+	Multicast bool
 }
 
 // Memory allocates and inspects device memory.

@@ -50,7 +50,7 @@ func load() (Driver, error) {
 	d := &driver{state: make([]deviceState, n)}
 	for dev := range n {
 		var id [16]byte
-		var sms C.int
+		var sms, multicast C.int
 		var pci [32]C.char
 		if err := cmp.Or(
 			check("cuDeviceGetUuid", C.in_cuDeviceGetUuid_v2(0, unsafe.Pointer(&id), dev)),
@@ -60,8 +60,9 @@ func load() (Driver, error) {
 		); err != nil {
 			return nil, err
 		}
+		C.in_cuDeviceGetAttribute(0, &multicast, C.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, dev) // unknown before CUDA 12.1
 		uuid := fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
-		d.devices = append(d.devices, Device{UUID: uuid, Name: C.GoString(&text[0]), PCI: C.GoString(&pci[0]), SMs: int(sms)})
+		d.devices = append(d.devices, Device{UUID: uuid, Name: C.GoString(&text[0]), PCI: C.GoString(&pci[0]), SMs: int(sms), Multicast: multicast != 0})
 	}
 	return d, nil
 }

@@ -95,12 +95,15 @@ func (c *Conn) Send(v any) error {
 }
 
 // Receive reads one handshake message.
-func (c *Conn) Receive(v any) error {
+func (c *Conn) Receive(v any) error { return c.ReceiveUpTo(maxGreeting, v) }
+
+// ReceiveUpTo reads a message that may be longer.
+func (c *Conn) ReceiveUpTo(limit uint32, v any) error {
 	var n uint32
 	if err := binary.Read(c.tls, binary.LittleEndian, &n); err != nil {
 		return err
 	}
-	if n > maxGreeting {
+	if n > limit {
 		return fmt.Errorf("a handshake message of %d bytes", n)
 	}
 	body, err := readBody(c.tls, nil, int(n))

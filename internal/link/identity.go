@@ -36,18 +36,20 @@ type Identity struct {
 
 // NewIdentity makes a fresh key and token.
 func NewIdentity() (*Identity, error) {
-	public, private, err := ed25519.GenerateKey(nil)
-	if err != nil {
-		return nil, err
-	}
+	random := make([]byte, ed25519.SeedSize+len(Token{}))
+	_, _ = rand.Read(random) // it never fails
+	return newIdentity(random)
+}
+
+func newIdentity(material []byte) (*Identity, error) {
+	private := ed25519.NewKeyFromSeed(material[:ed25519.SeedSize])
+	public := private.Public().(ed25519.PublicKey)
 	template := new(x509.Certificate) // only its key is ever looked at
 	der, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
-	if err != nil {
-		return nil, err
-	}
-	id := &Identity{ID: sha256.Sum256(public), cert: tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private}}
-	_, err = rand.Read(id.Token[:])
-	return id, err
+	return &Identity{
+		ID: sha256.Sum256(public), Token: Token(material[ed25519.SeedSize:]),
+		cert: tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private},
+	}, err
 }
 
 // Holds reports whether t is this identity's token.

@@ -1,6 +1,7 @@
 package topo
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -9,8 +10,9 @@ import (
 
 // NIC is an active port of an RDMA device.
 type NIC struct {
-	Name string // as UCX spells it: mlx5_0:1
-	path string // its place in the device tree
+	Name string  `json:"name"` // as UCX spells it: mlx5_0:1
+	GBps float64 `json:"GBps"`
+	path string  // its place in the device tree
 }
 
 func read(parts ...string) string {
@@ -28,7 +30,9 @@ func NICs(sysfs string) (nics []NIC) {
 		path, _ := filepath.EvalSymlinks(filepath.Join(dir, "device"))
 		for _, port := range ports {
 			if strings.HasSuffix(read(dir, "ports", port.Name(), "state"), " ACTIVE") {
-				nics = append(nics, NIC{device.Name() + ":" + port.Name(), path})
+				var gigabits float64
+				_, _ = fmt.Sscan(read(dir, "ports", port.Name(), "rate"), &gigabits) // zero is unknown
+				nics = append(nics, NIC{device.Name() + ":" + port.Name(), gigabits / 8, path})
 			}
 		}
 	}

@@ -4,6 +4,7 @@ package topo
 
 import (
 	"fmt"
+	"math"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 )
@@ -65,4 +66,42 @@ func (s nvmlSource) Between(a, b string) (link Link, err error) {
 		return nil
 	})
 	return link, err
+}
+
+// A query that fails leaves a zero, and so an unknown rate.
+func (s nvmlSource) Rates(uuid string) (r Rates) {
+	_ = s.with(func(lib nvml.Interface) error {
+		gpu, ret := lib.DeviceGetHandleByUUID(uuid)
+		if ret != nvml.SUCCESS {
+			return nil
+		}
+		bits, _ := gpu.GetMemoryBusWidth()
+		mhz, _ := gpu.GetMaxClockInfo(nvml.CLOCK_MEM)
+		r.Copy = float64(bits) / 8 * float64(mhz) / 1e3 // two transfers a cycle, and a copy reads and writes
+
+		generation, _ := gpu.GetMaxPcieLinkGeneration()
+		lanes, _ := gpu.GetMaxPcieLinkWidth()
+		r.PCIe = 0.985 * math.Pow(2, float64(generation-3)) * float64(lanes)
+		if now, ret := gpu.GetCurrPcieLinkWidth(); ret == nvml.SUCCESS && now < lanes {
+			r.Degraded = fmt.Sprintf("its PCIe link has %d of %d lanes", now, lanes)
+		}
+
+		var up, down int
+		for link := range nvml.NVLINK_MAX_LINKS {
+			if state, ret := gpu.GetNvLinkState(link); ret == nvml.SUCCESS && state == nvml.FEATURE_ENABLED {
+				up++
+			} else if ret == nvml.SUCCESS {
+				down++
+			}
+		}
+		each := 25.0
+		if major, _, _ := gpu.GetCudaComputeCapability(); major >= 10 {
+			each = 50
+		}
+		if r.NVLink = each * float64(up); up > 0 && down > 0 {
+			r.Degraded = fmt.Sprintf("%d of its %d NVLinks are down", down, up+down)
+		}
+		return nil
+	})
+	return r
 }

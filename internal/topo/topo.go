@@ -5,17 +5,30 @@ import "sync"
 
 // Link is the connection between two GPUs.
 type Link struct {
-	NVLink bool
+	NVLink bool `json:"nvlink"`
 	// Via names it, for example "NVLink" or "PCIe, across CPU sockets".
-	Via string
+	Via string `json:"via"`
 	// NoPeerAccess is NVML's reason, if it has one, why the GPUs cannot address each other.
-	NoPeerAccess string
+	NoPeerAccess string `json:"no_peer_access,omitempty"`
 }
 
 // Source answers questions about GPUs, which it knows by UUID.
 type Source interface {
 	Between(a, b string) (Link, error)
+	Rates(uuid string) Rates
 }
+
+// Rates is what a GPU's hardware can move one way, in GB/s. Zero is unknown.
+type Rates struct {
+	Copy   float64 `json:"copy_GBps"` // within its own memory
+	NVLink float64 `json:"nvlink_GBps"`
+	PCIe   float64 `json:"pcie_GBps"`
+	// Degraded is set if the GPU has fewer PCIe lanes or NVLinks up than it should.
+	Degraded string `json:"degraded,omitempty"`
+}
+
+// RatesOf describes a GPU.
+func RatesOf(uuid string) Rates { return source.Rates(uuid) }
 
 var (
 	source Source = nvmlSource{}

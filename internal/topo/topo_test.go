@@ -39,6 +39,21 @@ func (fakeGPU) GetTopologyCommonAncestor(nvml.Device) (nvml.GpuTopologyLevel, nv
 	return nvml.TOPOLOGY_SYSTEM, nvml.SUCCESS
 }
 
+func (fakeGPU) GetMemoryBusWidth() (uint32, nvml.Return)             { return 5120, nvml.SUCCESS }
+func (fakeGPU) GetMaxClockInfo(nvml.ClockType) (uint32, nvml.Return) { return 2500, nvml.SUCCESS }
+func (fakeGPU) GetMaxPcieLinkGeneration() (int, nvml.Return)         { return 5, nvml.SUCCESS }
+func (fakeGPU) GetMaxPcieLinkWidth() (int, nvml.Return)              { return 16, nvml.SUCCESS }
+func (fakeGPU) GetCurrPcieLinkWidth() (int, nvml.Return)             { return 16, nvml.SUCCESS }
+func (fakeGPU) GetCudaComputeCapability() (int, int, nvml.Return)    { return 9, 0, nvml.SUCCESS }
+
+func (fakeGPU) GetNvLinkState(link int) (nvml.EnableState, nvml.Return) {
+	return nvml.EnableState(min(link/2, 1)), nvml.SUCCESS
+}
+
+func TestRatesFromNVML(t *testing.T) {
+	assert.Equal(t, Rates{Copy: 1600, NVLink: 400, PCIe: 63.04, Degraded: "2 of its 18 NVLinks are down"}, nvmlSource{fakeNVML{}}.Rates("a"))
+}
+
 func TestLinksFromNVML(t *testing.T) {
 	link, err := nvmlSource{fakeNVML{}}.Between("a", "b")
 	require.NoError(t, err)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from . import _descs
-from ._config import nixl_agent_config
+from ._config import DEFAULT_COMM_PORT, nixl_agent_config
 from ._descs import OPERATIONS, choose, indices, nixlRegDList, nixlXferDList
 from ._errors import FerryTimeoutError, NoSuchBackend, nixlNotSupportedError
 from ._handles import Event, Path, logger, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
@@ -55,6 +55,10 @@ def _cuda(value: Any, attribute: str, argument: str) -> int:
     if not isinstance(handle, int) or handle < 0:
         raise TypeError(f"{argument} must be a torch.cuda.{argument.title()} or a raw handle, not {value!r}")
     return handle
+
+
+def _address(ip_addr: str, port: int) -> bytes:
+    return name(f"[{ip_addr.strip('[]')}]:{port}" if ":" in ip_addr else ip_addr and f"{ip_addr}:{port}", "ip_addr")
 
 
 def _id(handle: object, kind: type, argument: str) -> int:
@@ -145,6 +149,7 @@ class nixl_agent:
         """Returns once nothing can touch the memory, or raises FerryHeldError naming who still can."""
         descs = nixlRegDList._of(dereg_list, None, "dereg_list")
         check(lib.deregister(self._id, *descs._array()))
+        descs._tensors = ()
         with self._lock:
             for key in descs._keys() if self._kept else ():
                 if others := self._kept.pop(key, [])[1:]:
@@ -183,6 +188,32 @@ class nixl_agent:
     def get_events(self) -> list[Event]:
         events = json.loads(fetch(lib.get_events, self._id))
         return [Event(e["peer"], e["kind"], e["error"], e["count"]) for e in events]
+
+    # Discovery: through a peer's listener, or with no ip_addr through etcd. Each call returns when it is done.
+
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        check(lib.send_metadata(self._id, _address(ip_addr, port)))
+
+    def send_partial_agent_metadata(
+        self,
+        descs: Any,
+        inc_conn_info: bool = False,
+        backends: Backends = (),
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        array = nixlRegDList._of(descs, None, "descs")._array()
+        check(lib.send_partial_metadata(self._id, *array, _address(ip_addr, port), name(label, "label")))
+
+    def fetch_remote_metadata(
+        self, remote_agent: Name, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
+        peer = name(remote_agent, "remote_agent")
+        check(lib.fetch_metadata(self._id, peer, _address(ip_addr, port), name(label, "label")))
+
+    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        check(lib.withdraw_metadata(self._id, _address(ip_addr, port)))
 
     # Transfers
 
@@ -327,7 +358,7 @@ class nixl_agent:
         return self._take_notifs({}, 0)
 
     def wait_notifs(self, timeout: float | None = None) -> Notifs:
-        """Is get_new_notifs, after waiting for one. It raises nixlRemoteDisconnectError once for each peer that dies."""
+        """Is get_new_notifs, after waiting for one. Each peer that dies raises nixlRemoteDisconnectError once."""
         for seconds in _slices(timeout):
             if notifs := self._take_notifs({}, seconds):
                 return notifs

@@ -37,6 +37,7 @@ class nixl_agent_config:
     advertise: Sequence[str] = ()
     transports: Sequence[str] = ()
     """Some of "nvlink", "shm", "ucx" and "tcp"."""
+    secret: str = field(default="", repr=False)
     plaintext: bool = False
     strict: bool = False
     timeout: float = 0
@@ -50,6 +51,8 @@ class nixl_agent_config:
         return json.dumps(
             {
                 "Listen": self.listen,
+                "MetadataListen": f":{self.listen_port}" if self.enable_listen_thread else "",
+                "Secret": self.secret,
                 "Advertise": self.advertise,
                 "Backends": self.transports,
                 "Plaintext": self.plaintext,

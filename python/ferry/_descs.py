@@ -120,7 +120,7 @@ class _DList:
         if len(set(kinds)) > 1:
             raise ValueError(f"{argument} mixes CPU and CUDA tensors")
         made = cls(kinds[0])
-        made._data, made._tensors = b"".join(rows), tensors
+        made._data, made._tensors = b"".join(rows), tensors if cls is nixlRegDList else ()
         return made
 
     def _splice(self, start: int, stop: int, descs: list[Any]) -> None:

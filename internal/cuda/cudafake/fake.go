@@ -62,7 +62,7 @@ type memory struct {
 func New(visible ...int) *Driver {
 	var devices []cuda.Device
 	for _, gpu := range visible {
-		devices = append(devices, cuda.Device{UUID: UUID(gpu), Name: "Fake GPU", SMs: 132})
+		devices = append(devices, cuda.Device{UUID: UUID(gpu), Name: "Fake GPU", SMs: 132, Multicast: gpu != PCIeGPU && gpu != IsolatedGPU})
 	}
 	return &Driver{
 		visible: visible, devices: devices,
@@ -89,6 +89,9 @@ func (*Driver) Between(a, b string) (topo.Link, error) {
 	}
 	return topo.Link{NVLink: true, Via: "NVLink"}, nil
 }
+
+// Rates implements topo.Source.
+func (*Driver) Rates(string) topo.Rates { return topo.Rates{Copy: 2400, NVLink: 450, PCIe: 63} }
 
 // EnablePeerAccess implements cuda.Driver.
 func (d *Driver) EnablePeerAccess(dev, peer int) error {
