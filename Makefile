@@ -72,8 +72,9 @@ fuzz:
 NVCC ?= nvcc
 ARCHS := 70 75 80 90 100 120
 kernels:
-	$(NVCC) -O3 -fatbin --no-compress -Wno-deprecated-gpu-targets $(foreach a,$(ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
-		-gencode arch=compute_75,code=compute_75 -o internal/cuda/kernel/gather.fatbin internal/cuda/kernel/gather.cu
+	for kernel in gather combine; do \
+		$(NVCC) -O3 -fatbin --no-compress -Wno-deprecated-gpu-targets $(foreach a,$(ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
+		-gencode arch=compute_75,code=compute_75 -o internal/cuda/kernel/$$kernel.fatbin internal/cuda/kernel/$$kernel.cu || exit; done
 
 $(GOLANGCI):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0

@@ -40,6 +40,7 @@ type Agent struct {
 	inbox   *mail.Inbox
 	events  events
 	listing listing
+	files   sync.Map // from ShareFile, by name
 	// shared is the identity of all who have the secret.
 	shared       func() (*link.Identity, error)
 	metadataAddr string

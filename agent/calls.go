@@ -18,6 +18,7 @@ const (
 	callLane          // initiator to owner: serve this socket
 	callRevoke        // owner to initiator: let go of these regions
 	callFence         // owner to initiator: end your earlier requests
+	callFile          // either way: send a file that ShareFile was given
 )
 
 // call is the body of every call, each of which uses some of the fields.
@@ -112,8 +113,11 @@ func (s *session) serve(f link.Frame) (*answer, error) {
 		return nil, xfer.ErrPeerDown
 	}
 	defer s.users.Leave()
-	if f.Method == callAsk {
+	switch f.Method {
+	case callAsk:
 		return s.serveAsk(&c)
+	case callFile:
+		return s.serveFile(string(c.Spec))
 	}
 	return s.serveLocalLane(&c, f.Files)
 }

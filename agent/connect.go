@@ -14,7 +14,12 @@ import (
 // MakeConnection connects to a peer now, rather than on first need. From then
 // on each side learns if the other goes down.
 func (a *Agent) MakeConnection(ctx context.Context, name string) error {
-	return a.do("connect", name, func() error {
+	return a.withSession(ctx, "connect", name, func(context.Context, *session) error { return nil })
+}
+
+// withSession is do, for a method that needs a link to the named peer.
+func (a *Agent) withSession(ctx context.Context, op, name string, f func(context.Context, *session) error) error {
+	return a.do(op, name, func() error {
 		p, err := a.peer(name)
 		if err != nil {
 			return err
@@ -22,10 +27,11 @@ func (a *Agent) MakeConnection(ctx context.Context, name string) error {
 		ctx, cancel := a.bounded(ctx, 2*a.config.Timeout) // the attempt's own error comes first
 		defer cancel()
 		s, err := p.connect(ctx)
-		if err == nil {
-			s.users.Leave()
+		if err != nil {
+			return err
 		}
-		return err
+		defer s.users.Leave()
+		return f(ctx, s)
 	})
 }
 

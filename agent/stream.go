@@ -50,16 +50,7 @@ func (w readiness) wait(ctx context.Context) error {
 	if w.own {
 		defer func() { _ = w.driver.DestroyEvent(w.event) }() // fails only if the context is dead
 	}
-	var err error
-	settled := func() bool {
-		var fired bool
-		fired, err = w.driver.Fired(w.event)
-		return fired || err != nil || ctx.Err() != nil
-	}
-	for began, d := spin.Now(), spin.Brief; !spin.Until(d, settled); d = 0 {
-		spin.Nap(spin.Now() - began)
-	}
-	if err != nil {
+	if err := cuda.Await(ctx, w.driver, w.event, spin.Brief); err != nil {
 		return xfer.Errorf(xfer.ErrFault, "%w", err)
 	}
 	return context.Cause(ctx)

@@ -99,6 +99,23 @@ func (r Run) Block(i uint64) Desc {
 	return Desc{Addr: r.Addr + i*r.Stride, Len: r.Len, Device: r.Device}
 }
 
+// LeadingRun is the longest evenly spaced start of descs, which must not be empty.
+func LeadingRun(descs []Desc) Run {
+	d := descs[0]
+	r := Run{Addr: d.Addr, Len: d.Len, Device: d.Device, Count: 1}
+	if len(descs) == 1 || descs[1].Addr <= d.Addr {
+		return r
+	}
+	r.Stride = descs[1].Addr - d.Addr
+	for _, next := range descs[1:] {
+		if d.Addr += r.Stride; next != d || d.Addr < r.Stride {
+			break
+		}
+		r.Count++
+	}
+	return r
+}
+
 // Runs is a list in compact form. Its blocks are numbered from 0, run by run.
 type Runs struct {
 	Kind Kind

@@ -39,29 +39,13 @@ func NewBlocks(list memreg.List, table *memreg.Table) (*Blocks, error) {
 	}
 	b := &Blocks{kind: list.Kind}
 	for descs := list.Descs; len(descs) > 0; {
-		r := leadingRun(descs)
+		r := memreg.LeadingRun(descs)
 		if err := b.add(&v, r); err != nil {
 			return nil, err
 		}
 		descs = descs[r.Count:]
 	}
 	return b.indexed(), nil
-}
-
-func leadingRun(descs []memreg.Desc) memreg.Run {
-	d := descs[0]
-	r := memreg.Run{Addr: d.Addr, Len: d.Len, Device: d.Device, Count: 1}
-	if len(descs) == 1 || descs[1].Addr <= d.Addr {
-		return r
-	}
-	r.Stride = descs[1].Addr - d.Addr
-	for _, next := range descs[1:] {
-		if d.Addr += r.Stride; next != d || d.Addr < r.Stride {
-			break
-		}
-		r.Count++
-	}
-	return r
 }
 
 // NewStridedBlocks checks runs against a table.

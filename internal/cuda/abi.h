@@ -13,9 +13,11 @@ typedef struct { char bytes[64]; } ipc_handle;
 typedef struct { int type, id; } mem_location;
 typedef struct { mem_location location; int flags; } access_desc;
 typedef struct { int type, requestedHandleTypes; mem_location location; void *win32HandleMetaData; u64 allocFlags; } chunk_prop;
+typedef struct { unsigned numDevices; size_t size; u64 handleTypes, flags; } multicast_prop;
 
 #define FERRY_CUDA_CONSTANTS(X) \
   X(CUDA_ERROR_NOT_READY, 600) \
+  X(CUDA_ERROR_NOT_SUPPORTED, 801) \
   X(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, 704) \
   X(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, 132) \
   X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16) \
@@ -78,6 +80,10 @@ typedef struct { int type, requestedHandleTypes; mem_location location; void *wi
   X(cuMemMap, (u64 p, size_t n, size_t offset, u64 h, u64 flags), (p, n, offset, h, flags)) \
   X(cuMemUnmap, (u64 p, size_t n), (p, n)) \
   X(cuMemSetAccess, (u64 p, size_t n, const access_desc *d, size_t count), (p, n, d, count)) \
+  X(cuMulticastCreate, (u64 *h, const multicast_prop *prop), (h, prop)) \
+  X(cuMulticastAddDevice, (u64 h, int dev), (h, dev)) \
+  X(cuMulticastBindAddr, (u64 h, size_t offset, u64 p, size_t n, u64 flags), (h, offset, p, n, flags)) \
+  X(cuMulticastUnbind, (u64 h, int dev, size_t offset, size_t n), (h, dev, offset, n)) \
   X(cuModuleLoadData, (handle *m, const void *image), (m, image)) \
   X(cuModuleGetFunction, (handle *f, handle m, const char *name), (f, m, name)) \
   X(cuLaunchKernel, (handle f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, \

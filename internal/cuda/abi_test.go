@@ -18,6 +18,8 @@ FERRY_CUDA_CONSTANTS(X)
 #define X(name, params, args) static_assert(alike((int (*) params)nullptr, name), #name);
 FERRY_CUDA_FUNCTIONS(X)
 static_assert(sizeof(ipc_handle) == sizeof(CUipcMemHandle) && sizeof(access_desc) == sizeof(CUmemAccessDesc));
+static_assert(sizeof(multicast_prop) == sizeof(CUmulticastObjectProp));
+static_assert(offsetof(multicast_prop, handleTypes) == offsetof(CUmulticastObjectProp, handleTypes));
 static_assert(sizeof(chunk_prop) == sizeof(CUmemAllocationProp));
 static_assert(offsetof(chunk_prop, location) == offsetof(CUmemAllocationProp, location));
 static_assert(offsetof(chunk_prop, requestedHandleTypes) == offsetof(CUmemAllocationProp, requestedHandleTypes));

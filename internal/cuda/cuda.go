@@ -21,6 +21,7 @@ type Driver interface {
 	VMM
 	Streams
 	Ordering
+	Symmetric
 }
 
 // Devices lists the GPUs and connects them.

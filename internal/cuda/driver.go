@@ -23,7 +23,7 @@ type driver struct {
 }
 
 type deviceState struct {
-	context, kernel atomic.Uintptr
+	context, gather, combine atomic.Uintptr
 }
 
 func check(call string, code C.int) error {

@@ -140,15 +140,15 @@ func (d *driver) Unreserve(dev int, addr, n uint64, chunks []uint64) error {
 		d.in(dev, "cuMemAddressFree", func(ctx C.handle) C.int { return C.in_cuMemAddressFree(ctx, C.u64(addr), C.size_t(n)) }))...)
 }
 
-// withChunk gets a chunk's handle, uses it and releases it. A mapping outlives its handle.
-func (d *driver) withChunk(dev int, getName string, get func(C.handle, *C.u64) C.int, useName string, use func(C.handle, C.u64) C.int) error {
+// mapChunk gets a chunk's handle, maps it and releases it. A mapping outlives its handle.
+func (d *driver) mapChunk(dev int, addr, n uint64, getName string, get func(C.handle, *C.u64) C.int) error {
 	var h C.u64
 	if err := d.in(dev, getName, func(ctx C.handle) C.int { return get(ctx, &h) }); err != nil {
 		return err
 	}
-	return d.in(dev, useName, func(ctx C.handle) C.int {
+	return d.in(dev, "cuMemMap", func(ctx C.handle) C.int {
 		defer C.in_cuMemRelease(ctx, h)
-		return use(ctx, h)
+		return mapAt(addr, n)(ctx, h)
 	})
 }
 
@@ -167,29 +167,37 @@ func (d *driver) CreateChunk(dev int, addr, n uint64, exportable bool) error {
 	if exportable {
 		prop.requestedHandleTypes = asFile
 	}
-	return d.withChunk(dev, "cuMemCreate", func(ctx C.handle, h *C.u64) C.int {
+	return d.mapChunk(dev, addr, n, "cuMemCreate", func(ctx C.handle, h *C.u64) C.int {
 		return C.in_cuMemCreate(ctx, h, C.size_t(n), &prop, 0)
-	}, "cuMemMap", mapAt(addr, n))
+	})
 }
 
 func (d *driver) ImportChunk(dev int, addr, n uint64, f *os.File) error {
-	return d.withChunk(dev, "cuMemImportFromShareableHandle", func(ctx C.handle, h *C.u64) C.int {
+	return d.mapChunk(dev, addr, n, "cuMemImportFromShareableHandle", func(ctx C.handle, h *C.u64) C.int {
 		return C.in_cuMemImportFromShareableHandle(ctx, h, C.handle(f.Fd()), asFile)
-	}, "cuMemMap", mapAt(addr, n))
+	})
 }
 
 func (d *driver) ExportChunk(dev int, addr uint64) (*os.File, error) {
+	var h C.u64
+	if err := d.in(dev, "cuMemRetainAllocationHandle", func(ctx C.handle) C.int {
+		return C.in_cuMemRetainAllocationHandle(ctx, &h, C.handle(addr))
+	}); err != nil {
+		return nil, err
+	}
+	defer C.in_cuMemRelease(C.handle(d.state[dev].context.Load()), h)
+	return d.export(dev, h)
+}
+
+func (d *driver) export(dev int, h C.u64) (*os.File, error) {
 	var fd C.int
-	err := d.withChunk(dev, "cuMemRetainAllocationHandle", func(ctx C.handle, h *C.u64) C.int {
-		return C.in_cuMemRetainAllocationHandle(ctx, h, C.handle(addr))
-	}, "cuMemExportToShareableHandle", func(ctx C.handle, h C.u64) C.int {
+	if err := d.in(dev, "cuMemExportToShareableHandle", func(ctx C.handle) C.int {
 		return C.in_cuMemExportToShareableHandle(ctx, unsafe.Pointer(&fd), h, asFile, 0)
-	})
-	if err != nil {
+	}); err != nil {
 		return nil, err
 	}
 	syscall.CloseOnExec(int(fd))
-	return os.NewFile(uintptr(fd), "cuda-chunk"), nil
+	return os.NewFile(uintptr(fd), "cuda-handle"), nil
 }
 
 func (d *driver) GrantAccess(dev int, addr, n uint64) error {

@@ -11,6 +11,7 @@ FERRY_CUDA_FUNCTIONS(X)
 
 #define X(name, params, args)                             \
   int in_##name(handle context, UNPACK params) {          \
+    if (!name) return CUDA_ERROR_NOT_SUPPORTED;           \
     int err = context ? cuCtxPushCurrent_v2(context) : 0; \
     if (err) return err;                                  \
     err = name args;                                      \
@@ -22,9 +23,11 @@ FERRY_CUDA_FUNCTIONS(X)
 
 int ferry_cuda_load(char *why, size_t n) {
   void *lib = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-#define X(name, params, args) &&(name = dlsym(lib, #name))
-  if (lib FERRY_CUDA_FUNCTIONS(X)) return 0;
+#define X(name, params, args) name = dlsym(lib, #name);
+  if (lib) { FERRY_CUDA_FUNCTIONS(X) }
 #undef X
+  // Only multicast is newer than this, and it may be missing.
+  if (lib && dlsym(lib, "cuStreamWriteValue32_v2")) return 0;
   snprintf(why, n, "%s", dlerror());
   return -1;
 }

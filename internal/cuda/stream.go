@@ -10,27 +10,28 @@ import "C"
 import (
 	"cmp"
 	_ "embed" // the compiled kernel
+	"sync/atomic"
 	"unsafe"
 )
 
 //go:embed kernel/gather.fatbin
-var fatbin []byte
+var gatherImage []byte
 
-func (d *driver) loadKernel(dev int, ctx C.handle) error {
+func (d *driver) loadKernel(ctx C.handle, into *atomic.Uintptr, image []byte, function string) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.state[dev].kernel.Load() != 0 {
+	if into.Load() != 0 {
 		return nil
 	}
 	// The driver wants the image aligned, and may read it after this call. It
 	// stays loaded for as long as the context does.
 	var module, kernel C.handle
-	if err := check("cuModuleLoadData", C.in_cuModuleLoadData(ctx, &module, C.CBytes(fatbin))); err != nil {
+	if err := check("cuModuleLoadData", C.in_cuModuleLoadData(ctx, &module, C.CBytes(image))); err != nil {
 		return err
 	}
-	name := []byte("ferry_gather\x00")
+	name := []byte(function + "\x00")
 	err := check("cuModuleGetFunction", C.in_cuModuleGetFunction(ctx, &kernel, module, (*C.char)(unsafe.Pointer(&name[0]))))
-	d.state[dev].kernel.Store(uintptr(kernel))
+	into.Store(uintptr(kernel))
 	return err
 }
 
@@ -40,7 +41,7 @@ func (d *driver) NewStream(dev int) (Stream, error) {
 		return Stream{}, err
 	}
 	var least, greatest C.int
-	if err := cmp.Or(d.loadKernel(dev, ctx),
+	if err := cmp.Or(d.loadKernel(ctx, &d.state[dev].gather, gatherImage, "ferry_gather"),
 		check("cuCtxGetStreamPriorityRange", C.in_cuCtxGetStreamPriorityRange(ctx, &least, &greatest))); err != nil {
 		return Stream{}, err
 	}
@@ -81,7 +82,7 @@ func (d *driver) Copy(s Stream, c Copy, flag uint64, seq uint32) error {
 
 func (d *driver) Gather(s Stream, blocks int, args *Args) error {
 	state := &d.state[s.Device]
-	return check("cuLaunchKernel", C.ferry_cuda_launch(C.handle(state.context.Load()), C.handle(state.kernel.Load()),
+	return check("cuLaunchKernel", C.ferry_cuda_launch(C.handle(state.context.Load()), C.handle(state.gather.Load()),
 		C.uint(blocks), Threads, C.handle(s.Handle), (*C.char)(unsafe.Pointer(args)))) // as char*, cgo does not scan what lies around it
 }
 

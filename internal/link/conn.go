@@ -182,6 +182,15 @@ func FileConn(f *os.File) (*Conn, error) {
 	return NewConn(sock), nil
 }
 
+// Dup returns a copy of f to send.
+func Dup(f *os.File) (*os.File, error) {
+	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("dup", err)
+	}
+	return os.NewFile(uintptr(fd), f.Name()), nil
+}
+
 // CloseFiles closes descriptors that were only passed along, skipping nil ones.
 func CloseFiles(files ...*os.File) {
 	for _, f := range files {

@@ -3,9 +3,11 @@ package etcd_test
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -14,6 +16,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/group"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/metadata/etcd"
@@ -245,4 +248,19 @@ func TestTLSAndPasswordsFromTheEnvironment(t *testing.T) {
 	a.publish()
 	require.NoError(t, b.FetchRemoteMD(t.Context(), "a", "", ""))
 	b.read("a", "text")
+}
+
+func TestAGroupMeetsThroughEtcd(t *testing.T) {
+	t.Parallel()
+	d := etcd.New(newServer(t).start().client(), "")
+	for range 2 { // the names are free again at once
+		var members sync.WaitGroup
+		for rank := range 3 {
+			members.Go(func() {
+				g := must(group.Join(t.Context(), group.Config{Rank: rank, Size: 3, Agent: agent.Config{Listen: "127.0.0.1:0", Directory: d}}))
+				assert.NoError(t, errors.Join(g.Barrier(t.Context()), g.Close()))
+			})
+		}
+		members.Wait()
+	}
 }

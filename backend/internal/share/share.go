@@ -4,14 +4,12 @@ package share
 
 import (
 	"errors"
-	"os"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/gate"
 	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/internal/link"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -22,11 +20,8 @@ func Grant(r *memreg.Region) (backend.Grant, error) {
 	if f == nil {
 		return backend.Grant{}, errors.New("the region did not come from Alloc")
 	}
-	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return backend.Grant{}, os.NewSyscallError("dup", err)
-	}
-	return backend.Grant{File: os.NewFile(uintptr(fd), f.Name()), Direct: true}, nil
+	f, err := link.Dup(f)
+	return backend.Grant{File: f, Direct: true}, err
 }
 
 // Map maps what Grant gave for the peer's region r. A goroutine faults the

@@ -27,7 +27,9 @@ const (
 // Driver implements cuda.Driver and topo.Source.
 type Driver struct {
 	// Counts of the work that streams have been given.
-	Launches, Copies, PeerCopies atomic.Int64
+	Launches, Copies, PeerCopies, Multicasts atomic.Int64
+	// BreakMulticast makes stores through a multicast pointer miss one GPU.
+	BreakMulticast atomic.Bool
 	// MostBlocks is the largest grid so far.
 	MostBlocks atomic.Int64
 
@@ -55,6 +57,7 @@ type memory struct {
 	access     []int // ordinals that may touch it
 	exportable bool
 	imported   bool
+	multicast  *multicast
 }
 
 // New makes a driver that sees the given GPUs in that order, as

@@ -7,7 +7,7 @@ import pytest
 import torch
 import vllm.triton_utils
 from vllm import LLM, SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
@@ -33,10 +33,9 @@ class NoModel(WorkerBase):
 
     def load_model(self, **_):
         torch.set_default_dtype(torch.bfloat16)
-        self.layers = [
-            Attention(HEADS, HEAD_SIZE, 1.0, cache_config=self.cache_config, prefix=f"model.layers.{i}.attn")
-            for i in range(LAYERS)
-        ]
+        with set_current_vllm_config(self.vllm_config):
+            for i in range(LAYERS):  # each enters itself in the configuration
+                Attention(HEADS, HEAD_SIZE, 1.0, cache_config=self.cache_config, prefix=f"model.layers.{i}.attn")
 
     def get_kv_cache_layer_configs(self):
         return get_kv_cache_layer_configs(self.vllm_config)

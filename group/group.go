@@ -1,0 +1,152 @@
+// Package group adds ranks to the agent: tagged Send and Recv that never block,
+// a few collectives, and symmetric memory.
+//
+// A failure anywhere, such as a size mismatch, a dead rank or a wait that
+// expires, ends the whole group: every operation of every member fails with a
+// *RankError. A peer may still write to a receive buffer of a failed group until
+// the buffer is deregistered or the group is closed.
+package group
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/xfer"
+)
+
+// Group is one member. Its methods are safe from any goroutine, but every member
+// must call the collective ones in the same order.
+type Group struct {
+	agent   *agent.Agent
+	rank    int
+	names   []string
+	ranks   map[string]int
+	timeout time.Duration
+
+	// pump is held by whoever reads the agent's notifications, and is taken before mu.
+	pump      sync.Mutex
+	polled    atomic.Bool // a waiter has polled since the background goroutine last looked
+	interrupt atomic.Pointer[context.CancelFunc]
+	wake      chan struct{}
+	ctx       context.Context
+	stop      context.CancelFunc
+	running   sync.WaitGroup
+
+	mu        sync.Mutex
+	queues    map[key]*queue
+	posted    map[uint64]*Op // receives that have been offered, and sends that wait for metadata
+	flying    []*Op          // sends whose request is in progress
+	unwatched bool           // waiters are polling those
+	lastID    uint64
+	peers     []peerState
+	failure   error
+	buffers   map[*Buffer]struct{}
+}
+
+type peerState struct {
+	left    bool
+	pending []byte // the start of a long offer
+}
+
+// RankError is the failure of a group, and the rank that caused it.
+type RankError struct {
+	Rank int
+	Err  error // it wraps one of package xfer's sentinels
+}
+
+func (e *RankError) Error() string { return fmt.Sprintf("group: rank %d: %v", e.Rank, e.Err) }
+func (e *RankError) Unwrap() error { return e.Err }
+
+// Rank is this member's number.
+func (g *Group) Rank() int { return g.rank }
+
+// Size is the number of members.
+func (g *Group) Size() int { return len(g.names) }
+
+// Agent registers the memory to send and receive, and can make one-sided
+// transfers. Its notifications and events belong to the group.
+func (g *Group) Agent() *agent.Agent { return g.agent }
+
+// Name is that of a rank's agent.
+func (g *Group) Name(rank int) string { return g.names[rank] }
+
+// Close leaves the group, and frees the agent and all symmetric memory. It fails
+// the group only for those who have operations with this member outstanding.
+func (g *Group) Close() error {
+	g.mu.Lock()
+	if g.failure == nil {
+		g.tellAll(control{Left: true}.encode())
+		g.end(&RankError{g.rank, xfer.ErrClosed})
+	}
+	buffers := g.buffers
+	g.buffers = nil
+	g.mu.Unlock()
+	g.stop()
+	g.running.Wait()
+	err := g.agent.Close()
+	for b := range buffers {
+		if !errors.Is(err, xfer.ErrHeld) {
+			b.release()
+		}
+	}
+	return err
+}
+
+// tellAll ignores errors, which mean that the rank is down or has never joined.
+func (g *Group) tellAll(msg []byte) {
+	for rank, name := range g.names {
+		if rank != g.rank {
+			_ = g.agent.GenNotif(name, msg)
+		}
+	}
+}
+
+// fail ends the group here and everywhere. It needs g.mu.
+func (g *Group) fail(rank int, err error) {
+	if g.failure == nil {
+		g.tellAll(control{Failure: newFailure(rank, err)}.encode())
+		g.end(&RankError{rank, err})
+	}
+}
+
+// abort is fail, with the lock taken. It returns the group's first failure.
+func (g *Group) abort(rank int, err error) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.fail(rank, err)
+	return g.failure
+}
+
+// end fails every operation. It needs g.mu.
+func (g *Group) end(failure error) {
+	g.failure = failure
+	for _, op := range g.flying {
+		_ = g.agent.ReleaseXferReq(op.request) // the receiver's buffer is its own concern
+		op.end(failure)
+	}
+	for op := range g.waiting {
+		op.end(failure)
+	}
+	g.flying, g.queues, g.posted = nil, nil, nil
+}
+
+// waiting yields the operations that depend on a message.
+func (g *Group) waiting(yield func(*Op) bool) {
+	for _, op := range g.posted {
+		if !yield(op) {
+			return
+		}
+	}
+	for _, q := range g.queues {
+		for _, op := range q.ops {
+			if !yield(op) {
+				return
+			}
+		}
+	}
+}
