@@ -6,8 +6,10 @@ CUDA_HEADERS := $(CACHE)/cuda-12.8/nvidia/cuda_runtime/include
 UCX_VERBS := $(CACHE)/ucx-1.22-verbs
 UCX_OLDEST := $(CACHE)/ucx-1.13/usr
 VENV := $(CACHE)/venv
+CLIENTS := $(CACHE)/clients
 PIP := python3 -m pip --quiet --disable-pip-version-check
 PIP_FETCH := $(PIP) install --no-deps --upgrade --target
+UV = $(VENV)/bin/uv pip install --quiet --native-tls --python $(@D)/bin/python
 # Installs the wheels that were built here in $(1).
 INSTALL = $(PIP) --python $(1)/bin/python install --no-deps --force-reinstall dist/*.whl
 
@@ -42,10 +44,18 @@ test-python: $(ETCD) bin/transfer dist $(VENV)/ready
 	$(call INSTALL,$(VENV))
 	FERRY_TEST_ETCD=$(ETCD) $(VENV)/bin/pytest -q python/tests --ignore python/tests/clients
 
+# The clients' own code on ferry, and the behavioural tests on NIXL itself. It downloads some gigabytes.
+# Ray and vLLM look for a real interface, so they get a network namespace that has none.
+test-clients: dist $(CLIENTS)/ready
+	$(call INSTALL,$(CLIENTS))
+	unshare -rn sh -c 'ip link set lo up && $(CLIENTS)/bin/pytest -q --disable-warnings python/tests/clients && \
+		PYTHONPATH=$(CLIENTS)/nixl $(CLIENTS)/bin/pytest -q python/tests/test_behaviour.py'
+
 lint: $(GOLANGCI) $(VENV)/ready
 	$(GOLANGCI) run
-	$(VENV)/bin/ruff check python && $(VENV)/bin/ruff format --check python
-	cd python && $(VENV)/bin/mypy ferry nixl-names/nixl hatch_build.py
+	$(VENV)/bin/ruff check --config python/pyproject.toml python bench
+	$(VENV)/bin/ruff format --config python/pyproject.toml --check python bench
+	MYPYPATH=python $(VENV)/bin/mypy --config-file python/pyproject.toml python/ferry python/nixl-names/nixl python/hatch_build.py bench
 	CGO_ENABLED=0 go vet ./...
 
 # Real verbs, over Soft-RoCE in a guest. It needs Debian 12, micromamba and qemu-system-x86.
@@ -81,6 +91,14 @@ $(GOLANGCI):
 
 $(VENV)/ready: python/tests/requirements.txt
 	python3 -m venv $(@D) && $(PIP) --python $(@D)/bin/python install -r $< && touch $@
+
+# SGLang pins another PyTorch than vLLM, and needs none of that here.
+$(CLIENTS)/ready: python/tests/clients/requirements.txt $(VENV)/ready
+	python3 -m venv $(@D)
+	$(UV) -r $<
+	$(UV) --no-deps sglang==1.0.1
+	$(UV) --no-deps --target $(@D)/nixl nixl==1.5.2 nixl-cu12==1.5.2
+	touch $@
 
 $(ETCD):
 	mkdir -p $(@D) && cd $(@D) && echo 'module etcd' >go.mod && go get go.etcd.io/etcd/server/v3@v3.7.4 && go build -o etcd go.etcd.io/etcd/server/v3

@@ -35,12 +35,13 @@ type Agent struct {
 	host     *backend.Host
 	backends []instance
 
-	memory  memory
-	peers   peers
-	inbox   *mail.Inbox
-	events  events
-	listing listing
-	files   sync.Map // from ShareFile, by name
+	latestMD atomic.Pointer[encodedMD]
+	memory   memory
+	peers    peers
+	inbox    *mail.Inbox
+	events   events
+	listing  listing
+	files    sync.Map // from ShareFile, by name
 	// shared is the identity of all who have the secret.
 	shared       func() (*link.Identity, error)
 	metadataAddr string

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"bytes"
 	"slices"
 
 	"github.com/ferryxfer/ferry/memreg"
@@ -26,6 +27,9 @@ func (a *Agent) localMD(scope *memreg.List) (blob []byte, err error) {
 }
 
 func (a *Agent) encodeMD(scope *memreg.List) ([]byte, error) {
+	if latest := a.latestMD.Load(); scope == nil && latest != nil && latest.seq == a.memory.current() {
+		return bytes.Clone(latest.blob), nil
+	}
 	md := &metadata.Metadata{Card: a.card, Token: a.id.Token, Socket: a.socket, Addrs: a.addrs, Partial: scope != nil}
 	regions, err := a.memory.snapshot(md, scope)
 	if err != nil {
@@ -36,8 +40,22 @@ func (a *Agent) encodeMD(scope *memreg.List) ([]byte, error) {
 	if len(blob) > metadata.MaxSize {
 		return nil, xfer.Errorf(xfer.ErrLimit, "%d bytes of metadata; the most is %d: use shorter labels, or partial metadata",
 			len(blob), metadata.MaxSize)
+	} else if scope == nil {
+		a.latestMD.Store(&encodedMD{md.Seq, bytes.Clone(blob)})
 	}
 	return blob, nil
+}
+
+// encodedMD spares callers that ask for the metadata with every message its encoding.
+type encodedMD struct {
+	seq  uint64
+	blob []byte
+}
+
+func (m *memory) current() uint64 {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.seq
 }
 
 // snapshot fills in md's Seq and Scope, and returns the regions that belong in it.

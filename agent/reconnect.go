@@ -62,7 +62,7 @@ func (p *peer) giveUp(cause error) {
 	}
 	if n := p.box.GiveUp(); n > 0 {
 		cause = wrap("notify", p.card.Name, cause)
-		a.events.add(xfer.Event{Peer: p.card.Name, Kind: xfer.NotifsLost, Err: cause, Count: n})
+		a.events.add(xfer.Event{Peer: p.card.Name, Kind: xfer.NotifsLost, Err: cause, Orderly: errors.Is(cause, link.ErrLeft), Count: n})
 		a.config.Logger.Warn("ferry: notifications were not confirmed", "peer", p.card.Name, "count", n, "error", cause)
 		if !errors.Is(cause, link.ErrLeft) && !errors.Is(cause, link.ErrExited) { // those are reported already
 			p.alert(cause)

@@ -112,6 +112,9 @@ func (a *Agent) GetXferStatus(r *Request) (xfer.State, error) {
 		return xfer.Failed, err
 	}
 	if r.poll(); r.active() {
+		if r.job.Spin() == 0 { // the caller may be polling on a core that the copy needs
+			spin.Yield()
+		}
 		return xfer.InProgress, nil
 	}
 	r.mu.Lock()

@@ -178,7 +178,7 @@ const alertAfter = 500 * time.Millisecond
 func (s *session) report(cause error) {
 	p, a := s.peer, s.peer.agent
 	err := wrap("connection", p.card.Name, cause)
-	a.events.add(xfer.Event{Peer: p.card.Name, Kind: xfer.PeerDown, Err: err})
+	a.events.add(xfer.Event{Peer: p.card.Name, Kind: xfer.PeerDown, Err: err, Orderly: errors.Is(cause, link.ErrLeft)})
 	a.passName(p)
 	switch {
 	case errors.Is(cause, link.ErrLeft): // an orderly exit is no news to those who wait

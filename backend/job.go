@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -55,6 +56,14 @@ func (j *Job) Aborted() error {
 // ExpectSoon tells a waiter that it is worth spinning for up to d, because the
 // job ends without the help of the waiter's core.
 func (j *Job) ExpectSoon(d time.Duration) { j.spin.Store(int64(d)) }
+
+// ExpectSoonIfShort is ExpectSoon for a job that needs other cores. Parking would
+// add a good part to the time of a short one.
+func (j *Job) ExpectSoonIfShort() {
+	if j.Plan.Bytes <= 8<<20 {
+		j.ExpectSoon(spin.Spare(500 * time.Microsecond))
+	}
+}
 
 // Spin is the value given to ExpectSoon.
 func (j *Job) Spin() time.Duration { return time.Duration(j.spin.Load()) }

@@ -80,7 +80,6 @@ func (g *Group) Name(rank int) string { return g.names[rank] }
 func (g *Group) Close() error {
 	g.mu.Lock()
 	if g.failure == nil {
-		g.tellAll(control{Left: true}.encode())
 		g.end(&RankError{g.rank, xfer.ErrClosed})
 	}
 	buffers := g.buffers

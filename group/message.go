@@ -35,8 +35,8 @@ type control struct {
 	Retry      uint64   // the answer to that, with the ID of the send
 	Missing    []int    // the ranks that have yet to join
 	Failure    *failure // the end of the group
-	Down       bool     // to oneself: Failure stands unless its rank has left
-	Left       bool
+	Down       bool     // to oneself: Failure is news that is not yet the group's
+	Left       bool     // and it was an orderly one
 }
 
 func (c control) encode() []byte { return append(header(msgControl, 0, 0), wire.Marshal(&c)...) }

@@ -3,7 +3,6 @@ package group
 import (
 	"context"
 	"errors"
-	"runtime"
 	"slices"
 	"time"
 
@@ -17,13 +16,13 @@ import (
 const standBy = time.Millisecond
 
 // eagerness is how long a waiter polls. With few cores the copy needs them more.
-var eagerness = map[bool]time.Duration{true: 2 * time.Millisecond, false: spin.Brief}[runtime.GOMAXPROCS(0) >= 8]
+var eagerness = max(spin.Spare(2*time.Millisecond), 2*spin.Brief)
 
 // Wait returns when the operation has ended. If ctx ends first, or Config.Timeout
 // passes when it has no deadline, the group fails.
 func (op *Op) Wait(ctx context.Context) error {
 	g := op.group
-	if op.ended.Load() || spin.Until(eagerness, func() bool { return g.poll(op) || ctx.Err() != nil }) && op.ended.Load() {
+	if op.ended.Load() || spin.Insist(eagerness, func() bool { return g.poll(op) || ctx.Err() != nil }) && op.ended.Load() {
 		return op.err
 	}
 	g.polled.Store(false)
@@ -122,8 +121,8 @@ func (g *Group) watchPeers() {
 	for event, err := g.agent.WaitEvent(g.ctx); err == nil; event, err = g.agent.WaitEvent(g.ctx) {
 		if rank, member := g.ranks[event.Peer]; member && event.Err != nil {
 			g.running.Go(func() {
-				if event.Kind == xfer.NotifsLost || errors.Is(event.Err, xfer.ErrTimeout) || g.agent.MakeConnection(g.ctx, event.Peer) != nil {
-					_ = g.agent.GenNotif(g.names[g.rank], control{Down: true, Failure: newFailure(rank, event.Err)}.encode()) // unless we are closing
+				if event.Orderly || event.Kind == xfer.NotifsLost || errors.Is(event.Err, xfer.ErrTimeout) || g.agent.MakeConnection(g.ctx, event.Peer) != nil {
+					_ = g.agent.GenNotif(g.names[g.rank], control{Down: true, Left: event.Orderly, Failure: newFailure(rank, event.Err)}.encode()) // unless we are closing
 				}
 			})
 		}
@@ -189,11 +188,11 @@ func (g *Group) obey(rank int, c control) error {
 		return errMalformed
 	case c.Failure != nil && !c.Down:
 		g.end(&RankError{c.Failure.Rank, c.Failure})
-	case c.Failure != nil && !g.peers[c.Failure.Rank].left:
+	case c.Failure != nil && c.Left:
+		g.peers[c.Failure.Rank].left = true
+		g.missLeaver(c.Failure.Rank)
+	case c.Failure != nil:
 		g.fail(c.Failure.Rank, c.Failure)
-	case c.Left:
-		g.peers[rank].left = true
-		g.missLeaver(rank)
 	case c.Ask != 0:
 		op, err := g.named(rank, c.Ask, false)
 		if err != nil {

@@ -31,6 +31,8 @@ type run struct {
 // Len is the number of blocks.
 func (b *Blocks) Len() int { return int(b.n) }
 
+const manyRuns = 1 << 14
+
 // NewBlocks checks a list against a table. Evenly spaced descriptors become one run.
 func NewBlocks(list memreg.List, table *memreg.Table) (*Blocks, error) {
 	v, err := newResolver(table, list.Kind, nil)
@@ -39,6 +41,9 @@ func NewBlocks(list memreg.List, table *memreg.Table) (*Blocks, error) {
 	}
 	b := &Blocks{kind: list.Kind}
 	for descs := list.Descs; len(descs) > 0; {
+		if len(b.runs) == manyRuns { // growing by steps would copy them again and again
+			b.runs = slices.Grow(b.runs, len(descs))
+		}
 		r := memreg.LeadingRun(descs)
 		if err := b.add(&v, r); err != nil {
 			return nil, err

@@ -101,6 +101,8 @@ type Event struct {
 	Kind EventKind
 	// Err says why the peer is down, or why notifications were lost.
 	Err error
+	// Orderly means that the cause is the peer's own Close.
+	Orderly bool
 	// Count is the number of notifications or events that were lost.
 	Count int
 }

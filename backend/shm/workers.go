@@ -65,6 +65,7 @@ func (w *workers) start(t *task) {
 	t.cursor = xfer.NewCursor(plan.Segments)
 	t.chunk = min(maxChunk, max(minChunk, plan.Bytes/uint64(4*maxWorkers)&^4095))
 	wanted := min(maxWorkers, 1+max(int(plan.Bytes/t.chunk), len(plan.Segments)/maxChunkSegs))
+	t.job.ExpectSoonIfShort()
 
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -24,7 +24,7 @@ func settings(named bool, nics, nearest []topo.NIC, getenv func(string) string) 
 	}
 	if named && len(nics) == 0 && getenv("UCX_TCP_TX_SEG_SIZE") == "" {
 		// An emulated get takes a system call for each segment. This is the most that any peer receives.
-		s[ucp.Optional+"TX_SEG_SIZE"] = "64K"
+		s[ucp.Optional+"TCP_TX_SEG_SIZE"] = "64K"
 	}
 	if getenv("UCX_NET_DEVICES") == "" && len(nearest) > 0 {
 		var names []string

@@ -12,7 +12,7 @@ import (
 
 	"github.com/docker/go-units"
 
-	"github.com/ferryxfer/ferry/examples/internal/ranks"
+	"github.com/ferryxfer/ferry/examples/ranks"
 	"github.com/ferryxfer/ferry/group"
 	"github.com/ferryxfer/ferry/memreg"
 )

@@ -11,7 +11,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/ferryxfer/ferry/examples/internal/ranks"
+	"github.com/ferryxfer/ferry/examples/ranks"
 	"github.com/ferryxfer/ferry/group"
 	"github.com/ferryxfer/ferry/memreg"
 )

@@ -146,12 +146,13 @@ func (in *Inbox) poll() (from string, msg []byte, ok bool, err error) {
 // Wait returns the next notification, or an alert, or the context's error.
 func (in *Inbox) Wait(ctx context.Context) (from string, msg []byte, err error) {
 	var ok bool
-	if spin.Until(spin.Brief, func() bool {
+	spin.Until(spin.Brief, func() bool {
 		in.mu.Lock()
 		from, msg, ok, err = in.poll()
 		in.mu.Unlock()
-		return ok
-	}) {
+		return ok || ctx.Err() != nil
+	})
+	if ok {
 		return from, msg, err
 	}
 	in.mu.Lock()

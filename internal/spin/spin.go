@@ -21,6 +21,14 @@ var (
 	maxSpinners = int32(max(1, runtime.GOMAXPROCS(0)/2))
 )
 
+// Spare is d on a host with cores to spare for polling while others copy, and otherwise zero.
+func Spare(d time.Duration) time.Duration {
+	if maxSpinners < 4 {
+		return 0
+	}
+	return d
+}
+
 // Now reads the monotonic clock alone, at half the cost of time.Now.
 func Now() time.Duration { return time.Since(start) }
 
@@ -40,6 +48,11 @@ func Until(d time.Duration, done func() bool) bool {
 	if spinners.Add(1) > maxSpinners {
 		return false
 	}
+	return Insist(d, done)
+}
+
+// Insist is Until for a caller that does the awaited work as it polls, and so is never one too many.
+func Insist(d time.Duration, done func() bool) bool {
 	began := Now()
 	for now, yielded := began, began; now-began < d; now = Now() {
 		for range 4 {
@@ -49,12 +62,15 @@ func Until(d time.Duration, done func() bool) bool {
 		}
 		// The thread that we are waiting for may have been woken on this core.
 		if now-yielded > yieldEvery {
-			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+			Yield()
 			yielded = now
 		}
 	}
 	return false
 }
+
+// Yield lets another thread have this core, if one is waiting for it.
+func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
 // Nap sleeps for a sixteenth of the time already waited, between 10 µs and
 // 10 ms, so that a poller adds little delay and costs little when the wait is long.

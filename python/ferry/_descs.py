@@ -6,7 +6,7 @@ import io
 import pickle
 import struct
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from itertools import starmap
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from ._errors import nixlNotFoundError, nixlNotSupportedError
 from ._lib import encode
 
 _DESC = struct.Struct("3Q")
+_BATCH = 1024
 _T = TypeVar("_T")
 _L = TypeVar("_L", bound="_DList")
 
@@ -102,8 +103,11 @@ class _DList:
             except (struct.error, TypeError, ValueError) as error:
                 raise TypeError(f"{_argument} must hold tuples of {self._layout}: {error}") from None
 
-    def _pack(self, descs: Iterable[Any]) -> bytes:
-        return b"".join(starmap(_DESC.pack, descs))
+    def _pack(self, descs: Sequence[Any]) -> bytes:
+        if len(descs) <= _BATCH:
+            return b"".join(starmap(_DESC.pack, descs))
+        # In batches, so that the pieces stay in cache.
+        return b"".join([self._pack(descs[at : at + _BATCH]) for at in range(0, len(descs), _BATCH)])
 
     @classmethod
     def _of(cls: type[_L], descs: Any, mem_type: str | None, argument: str) -> _L:
@@ -202,7 +206,7 @@ class nixlRegDList(_DList):
     _fields = 4
     _layout = "(address, length, device, label)"
 
-    def _pack(self, descs: Iterable[Any]) -> bytes:
+    def _pack(self, descs: Sequence[Any]) -> bytes:
         self._labels = [label for _, _, _, label in descs]
         return b"".join([_DESC.pack(addr, size, device) for addr, size, device, _ in descs])
 

@@ -168,6 +168,7 @@ func (g *Group) Start(job *backend.Job) {
 		l.sendNext()
 		return
 	}
+	job.ExpectSoonIfShort()
 	for _, l := range g.lanes {
 		l.rouse()
 	}

@@ -72,7 +72,7 @@ class NoModel(WorkerBase):
             tokens.append([INTACT if intact else DAMAGED])
         ids = [request.req_id for request in step.scheduled_new_reqs]
         output = self.connector.post_forward(step.finished_req_ids)
-        return ModelRunnerOutput(ids, {name: i for i, name in enumerate(ids)}, tokens, kv_connector_output=output)
+        return ModelRunnerOutput(ids, tokens, kv_connector_output=output)
 
 
 def start(model, port):
