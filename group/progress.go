@@ -21,7 +21,10 @@ var eagerness = max(spin.Spare(2*time.Millisecond), 2*spin.Brief)
 // Wait returns when the operation has ended. If ctx ends first, or Config.Timeout
 // passes when it has no deadline, the group fails.
 func (op *Op) Wait(ctx context.Context) error {
-	g := op.group
+	g, eagerness := op.group, eagerness
+	if op.data.Kind == memreg.DRAM && op.size >= 32<<20 {
+		eagerness = 0 // polling would slow the copy by more than parking does
+	}
 	if op.ended.Load() || spin.Insist(eagerness, func() bool { return g.poll(op) || ctx.Err() != nil }) && op.ended.Load() {
 		return op.err
 	}

@@ -1,4 +1,4 @@
-"""Builds libferry into the wheel. It needs Go and a C compiler."""
+"""Builds libferry into the wheel. It needs Go, a C compiler and Python's headers."""
 
 import os
 import shutil
@@ -24,5 +24,9 @@ class LibraryHook(BuildHookInterface[Any]):
             check=True,
         )
         build_data["force_include"][library] = "ferry/libferry.so"
+        shim, headers = f"{self.scratch.name}/_shim.abi3.so", sysconfig.get_path("include")
+        flags = ["-O3", "-Wall", "-shared", "-fPIC", f"-I{headers}", "-o", shim]
+        subprocess.run([os.environ.get("CC", "cc"), *flags, f"{self.root}/ferry/_shim.c"], check=True)
+        build_data["force_include"][shim] = "ferry/_shim.abi3.so"
         build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
+        build_data["tag"] = "cp311-abi3-" + sysconfig.get_platform().replace("-", "_")

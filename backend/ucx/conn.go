@@ -37,7 +37,8 @@ func (u *ucx) start() error {
 	u.once.Do(func() {
 		nics := topo.NICs(sysfs)
 		nearest := topo.Nearest(sysfs, nics, u.host.GPUs.PCIAddresses())
-		if u.context, u.err = ucp.NewContext(settings(slices.Contains(u.host.Named, Name), nics, nearest, os.Getenv)); u.err != nil {
+		version, _ := Version() // NewContext fails in the same way
+		if u.context, u.err = ucp.NewContext(settings(version, slices.Contains(u.host.Named, Name), nics, nearest, os.Getenv)); u.err != nil {
 			return
 		}
 		if u.probe, u.err = staging.NewBuffer(4096); u.err == nil {

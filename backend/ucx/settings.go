@@ -7,12 +7,11 @@ import (
 	"strings"
 
 	"github.com/ferryxfer/ferry/internal/topo"
-	"github.com/ferryxfer/ferry/internal/ucp"
 )
 
 // settings decides UCX's transports and devices. The environment overrides the
 // devices, and for an agent that names the backend, the transports too.
-func settings(named bool, nics, nearest []topo.NIC, getenv func(string) string) map[string]string {
+func settings(version string, named bool, nics, nearest []topo.NIC, getenv func(string) string) map[string]string {
 	// One host is for the other backends, and these transports cannot report a dead peer.
 	const notUsed = "^sm,self,cuda_ipc"
 	s := map[string]string{"RNDV_THRESH": "inf"} // or peer error handling rules out zero-copy TCP
@@ -22,9 +21,9 @@ func settings(named bool, nics, nearest []topo.NIC, getenv func(string) string) 
 			s["TLS"] = notUsed
 		}
 	}
-	if named && len(nics) == 0 && getenv("UCX_TCP_TX_SEG_SIZE") == "" {
+	if named && len(nics) == 0 && getenv("UCX_TCP_TX_SEG_SIZE") == "" && version >= "1.22" { // older ones spell it otherwise
 		// An emulated get takes a system call for each segment. This is the most that any peer receives.
-		s[ucp.Optional+"TCP_TX_SEG_SIZE"] = "64K"
+		s["TCP_TX_SEG_SIZE"] = "64K"
 	}
 	if getenv("UCX_NET_DEVICES") == "" && len(nearest) > 0 {
 		var names []string

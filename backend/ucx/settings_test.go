@@ -13,7 +13,7 @@ import (
 func TestUCXsTCPIsUsedOnlyByName(t *testing.T) {
 	nics := []topo.NIC{{Name: "mlx5_0:1"}, {Name: "mlx5_1:1"}}
 	tls := func(named bool, nics []topo.NIC, set string) string {
-		return settings(named, nics, nics, func(name string) string { return map[string]string{"UCX_TLS": set}[name] })["TLS"]
+		return settings("1.22.0", named, nics, nics, func(name string) string { return map[string]string{"UCX_TLS": set}[name] })["TLS"]
 	}
 	for _, set := range []string{"", "all", "rc,tcp", "^sm"} {
 		assert.Equal(t, "^sm,self,cuda_ipc,tcp", tls(false, nics, set), set)
@@ -26,8 +26,8 @@ func TestUCXsTCPIsUsedOnlyByName(t *testing.T) {
 
 func TestNearestNICsAreUsedUnlessTheEnvironmentChooses(t *testing.T) {
 	nics := []topo.NIC{{Name: "mlx5_0:1"}, {Name: "mlx5_1:1"}, {Name: "mlx5_2:1"}}
-	s := settings(false, nics, nics[1:], func(string) string { return "" })
+	s := settings("1.22.0", false, nics, nics[1:], func(string) string { return "" })
 	assert.Equal(t, "mlx5_1:1,mlx5_2:1", s["NET_DEVICES"])
 	assert.Equal(t, "2", s["MAX_RMA_RAILS"])
-	assert.NotContains(t, settings(false, nics, nics[1:], func(string) string { return "set" }), "NET_DEVICES")
+	assert.NotContains(t, settings("1.22.0", false, nics, nics[1:], func(string) string { return "set" }), "NET_DEVICES")
 }

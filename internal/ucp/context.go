@@ -10,7 +10,6 @@ import "C"
 import (
 	"fmt"
 	"os"
-	"strings"
 	"sync"
 	"unsafe"
 )
@@ -60,9 +59,6 @@ type Context struct {
 	h C.handle
 }
 
-// Optional goes before the name of a setting that old versions of UCX do not take.
-const Optional = "?"
-
 // NewContext applies settings, named without "UCX_", over the environment's.
 func NewContext(settings map[string]string) (*Context, error) {
 	if _, err := Load(); err != nil {
@@ -74,12 +70,11 @@ func NewContext(settings map[string]string) (*Context, error) {
 	}
 	defer C.call_ucp_config_release(config)
 	for name, value := range settings {
-		name, optional := strings.CutPrefix(name, Optional)
 		cName, cValue := C.CString(name), C.CString(value)
 		err := check("setting UCX_"+name+"="+value, C.call_ucp_config_modify(config, cName, cValue))
 		C.free(unsafe.Pointer(cName))
 		C.free(unsafe.Pointer(cValue))
-		if err != nil && !optional {
+		if err != nil {
 			return nil, err
 		}
 	}

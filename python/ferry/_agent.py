@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import struct
+import sys
 import threading
 import time
 import weakref
@@ -18,7 +19,7 @@ from ._config import DEFAULT_COMM_PORT, nixl_agent_config
 from ._descs import OPERATIONS, choose, indices, nixlRegDList, nixlXferDList
 from ._errors import FerryTimeoutError, NoSuchBackend, nixlNotSupportedError
 from ._handles import Event, Path, logger, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
-from ._lib import Notif, check, encode, failure, fetch, lib, name
+from ._lib import check, encode, failure, fetch, lib, name
 
 Name = str | bytes
 Backends = Sequence[str]
@@ -28,8 +29,10 @@ _Kept = dict[tuple[int, bytes], list[object]]
 _BACKEND = "UCX"
 _STATES = ("DONE", "PROC")
 _OPTIONS = struct.Struct("QPNdP")
-_Telemetry = ctypes.c_int64 * 6
-_Pointer = ctypes.c_void_p * 1
+_TELEMETRY = struct.Struct("6q")
+_NOTIF = struct.Struct("PPN")
+# What the quick way raises for an argument that has to be converted, or is wrong.
+_UNUSUAL = (AttributeError, BufferError, KeyError, OverflowError, TypeError, ValueError)
 
 # Tensors that a stopped peer could still write to when their agent closed.
 _abandoned: list[_Kept] = []
@@ -61,10 +64,23 @@ def _address(ip_addr: str, port: int) -> bytes:
     return name(f"[{ip_addr.strip('[]')}]:{port}" if ":" in ip_addr else ip_addr and f"{ip_addr}:{port}", "ip_addr")
 
 
-def _id(handle: object, kind: type, argument: str) -> int:
-    if not isinstance(handle, kind):
-        raise TypeError(f"{argument} must be a {kind.__name__}, not {type(handle).__name__}")
-    return handle._handle  # type: ignore[attr-defined, no-any-return]
+def _wrong(handle: object, kind: str, argument: str) -> NoReturn:
+    raise TypeError(f"{argument} must be a {kind}, not {type(handle).__name__}") from None
+
+
+def _request(handle: nixl_xfer_handle, argument: str = "handle") -> int:
+    try:
+        return handle._request
+    except AttributeError:
+        _wrong(handle, "nixl_xfer_handle", argument)
+
+
+def _list(handle: nixl_prepped_dlist_handle, argument: str) -> int:
+    return (
+        handle._list
+        if isinstance(handle, nixl_prepped_dlist_handle)
+        else _wrong(handle, "nixl_prepped_dlist_handle", argument)
+    )
 
 
 class nixl_agent:
@@ -168,7 +184,7 @@ class nixl_agent:
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """Returns the peer's name. Newer metadata updates a peer without disturbing its transfers."""
         metadata = encode(metadata, "metadata")
-        return fetch(lib.load_metadata, self._id, metadata, len(metadata))
+        return fetch(lib.load_metadata, self._id, metadata)
 
     def remove_remote_agent(self, agent: Name) -> bool:
         """Returns whether there was such a peer. Its transfers in progress fail."""
@@ -228,7 +244,7 @@ class nixl_agent:
         if isinstance(xfer_list, np.ndarray):
             prepare, width = (lib.prepare_strided, 5) if xfer_list.shape[1:] == (5,) else (lib.prepare, 3)
             kind, rows = _descs.kind_of(mem_type, "xfer_list"), _descs.integers(xfer_list, "xfer_list", width)
-            return nixl_prepped_dlist_handle(self, prepare(self._id, peer, kind, _descs.pointer(rows), len(rows)))
+            return nixl_prepped_dlist_handle(self, prepare(self._id, peer, kind, rows, len(rows)))
         descs = nixlXferDList._of(xfer_list, mem_type, "xfer_list")
         return nixl_prepped_dlist_handle(self, lib.prepare(self._id, peer, *descs._array()))
 
@@ -244,13 +260,18 @@ class nixl_agent:
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
         """Indices are a list, or an array of any integer type."""
-        op = OPERATIONS[operation] if operation in OPERATIONS else choose(OPERATIONS, operation, "operation")
-        local = _id(local_xfer_side, nixl_prepped_dlist_handle, "local_xfer_side")
-        remote = _id(remote_xfer_side, nixl_prepped_dlist_handle, "remote_xfer_side")
-        ours, n_ours, _keep_ours = indices(local_indices, "local_indices")
-        theirs, n_theirs, _keep_theirs = indices(remote_indices, "remote_indices")
-        msg = encode(notif_msg, "notif_msg") if notif_msg else b""
-        handle = lib.make_request(op, local, ours, n_ours, remote, theirs, n_theirs, msg or None, len(msg))
+        try:
+            op, local, remote = OPERATIONS[operation], local_xfer_side._list, remote_xfer_side._list
+            handle = lib.make_request(op, local, local_indices, remote, remote_indices, notif_msg)
+        except _UNUSUAL:
+            handle = lib.make_request(
+                choose(OPERATIONS, operation, "operation"),
+                _list(local_xfer_side, "local_xfer_side"),
+                indices(local_indices, "local_indices"),
+                _list(remote_xfer_side, "remote_xfer_side"),
+                indices(remote_indices, "remote_indices"),
+                encode(notif_msg, "notif_msg"),
+            )
         return nixl_xfer_handle(self, handle)
 
     def initialize_xfer(
@@ -263,10 +284,17 @@ class nixl_agent:
         backends: Backends = (),
     ) -> nixl_xfer_handle:
         op = OPERATIONS[operation] if operation in OPERATIONS else choose(OPERATIONS, operation, "operation")
-        local = nixlXferDList._of(local_descs, None, "local_descs")._array()
-        remote = nixlXferDList._of(remote_descs, None, "remote_descs")._array()
-        peer, msg = name(remote_agent, "remote_agent"), encode(notif_msg, "notif_msg") if notif_msg else b""
-        return nixl_xfer_handle(self, lib.create_request(self._id, op, *local, *remote, peer, msg or None, len(msg)))
+        a = local_descs if type(local_descs) is nixlXferDList else nixlXferDList._of(local_descs, None, "local_descs")
+        b = (
+            remote_descs
+            if type(remote_descs) is nixlXferDList
+            else nixlXferDList._of(remote_descs, None, "remote_descs")
+        )
+        handle = lib.create_request(
+            self._id, op, a._kind, a._data, len(a._data) // 24, b._kind, b._data, len(b._data) // 24,
+            name(remote_agent, "remote_agent"), notif_msg and encode(notif_msg, "notif_msg") or None,
+        )  # fmt: skip
+        return nixl_xfer_handle(self, handle)
 
     def transfer(
         self,
@@ -296,41 +324,45 @@ class nixl_agent:
             given |= (stream is not None) << 3 | (event is not None) << 4
             address = ctypes.c_size_t.from_buffer(ctypes.c_char_p(msg)).value
             options = _OPTIONS.pack(given, address, len(msg), timeout or 0, after)
-        return _STATES[check(lib.post(_id(handle, nixl_xfer_handle, "handle"), options))]
+        if (state := lib.post(_request(handle), options)) < 0:
+            raise failure(state)
+        return _STATES[state]
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         """Returns "DONE" or "PROC", or raises the transfer's error."""
-        return _STATES[check(lib.status(_id(handle, nixl_xfer_handle, "handle")))]
+        if (state := lib.status(_request(handle))) < 0:
+            raise failure(state)
+        return _STATES[state]
 
     def wait_xfer(self, handle: nixl_xfer_handle, timeout: float | None = None) -> str:
         """Is check_xfer_state, after waiting up to timeout seconds for the transfer to end."""
         for seconds in _slices(timeout):
-            if not check(lib.wait(_id(handle, nixl_xfer_handle, "handle"), seconds)):
+            if not check(lib.wait(_request(handle), seconds)):
                 return "DONE"
         return "PROC"
 
     def cancel_xfer(self, handle: nixl_xfer_handle) -> None:
         """Returns once the transfer no longer touches local memory. It raises if bytes may still land at the peer."""
-        check(lib.cancel(_id(handle, nixl_xfer_handle, "handle")))
+        check(lib.cancel(_request(handle)))
 
     def stream_wait_xfer(self, handle: nixl_xfer_handle, stream: Any) -> None:
         """Holds later work on a CUDA stream until the transfer ends, whether or not it succeeds."""
-        check(lib.stream_wait(_id(handle, nixl_xfer_handle, "handle"), _cuda(stream, "cuda_stream", "stream")))
+        check(lib.stream_wait(_request(handle), _cuda(stream, "cuda_stream", "stream")))
 
     def get_xfer_path(self, handle: nixl_xfer_handle) -> Path:
-        return Path(**json.loads(fetch(lib.get_path, _id(handle, nixl_xfer_handle, "handle"))))
+        return Path(**json.loads(fetch(lib.get_path, _request(handle))))
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
         return _BACKEND
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
-        check(lib.get_telemetry(_id(handle, nixl_xfer_handle, "handle"), t := _Telemetry()))
-        start, post, duration, size, descs, _ = t[:]
-        return nixlXferTelemetry(start // 1000, -(-post // 1000), -(-duration // 1000), size, descs)
+        check(lib.get_telemetry(_request(handle), t := bytearray(48)))
+        start, post, duration, size, descs, _ = _TELEMETRY.unpack(t)
+        return tuple.__new__(nixlXferTelemetry, (start // 1000, -(-post // 1000), -(-duration // 1000), size, descs))
 
     def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
         """Returns microseconds, a margin of error, and the method."""
-        micros = -(-check(lib.estimate(_id(req_handle, nixl_xfer_handle, "req_handle"))) // 1000)
+        micros = -(-check(lib.estimate(_request(req_handle, "req_handle"))) // 1000)
         return micros, micros // 2, "ANALYTICAL_BACKEND"
 
     def release_xfer_handle(self, handle: nixl_xfer_handle | nixl_prepped_dlist_handle) -> None:
@@ -342,16 +374,15 @@ class nixl_agent:
 
     def send_notif(self, remote_agent_name: Name, notif_msg: Name, backend: str | None = None) -> None:
         msg = encode(notif_msg, "notif_msg")
-        check(lib.notify(self._id, name(remote_agent_name, "remote_agent_name"), msg, len(msg)))
+        check(lib.notify(self._id, name(remote_agent_name, "remote_agent_name"), msg))
 
     def _take_notifs(self, into: Notifs, seconds: float) -> Notifs:
-        if count := check(lib.get_notifs(self._id, seconds, out := _Pointer())):
-            first: Any = out[0]
-            for i in range(count):
-                note = Notif.from_address(first + i * ctypes.sizeof(Notif))
-                sender = note.sender.decode(errors="surrogateescape")
-                into.setdefault(sender, []).append(ctypes.string_at(note.msg, note.len))
-            lib.free(first)
+        if count := lib.get_notifs(self._id, seconds, out := bytearray(8)):
+            array = int.from_bytes(out, sys.byteorder)
+            for sender, msg, size in _NOTIF.iter_unpack(ctypes.string_at(array, check(count) * _NOTIF.size)):
+                peer = ctypes.string_at(sender).decode(errors="surrogateescape")
+                into.setdefault(peer, []).append(ctypes.string_at(msg, size))
+            lib.free(array)
         return into
 
     def get_new_notifs(self, backends: Backends = ()) -> Notifs:

@@ -8,16 +8,15 @@ import struct
 import sys
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from itertools import starmap
 from typing import Any, TypeVar
 
 import numpy as np
 
+from . import _shim
 from ._errors import nixlNotFoundError, nixlNotSupportedError
 from ._lib import encode
 
 _DESC = struct.Struct("3Q")
-_BATCH = 1024
 _T = TypeVar("_T")
 _L = TypeVar("_L", bound="_DList")
 
@@ -65,21 +64,9 @@ def integers(array: Any, argument: str, *shape: int) -> Any:
     return array.astype(np.int64, order="C")
 
 
-def pointer(array: Any) -> bytes | int:
-    """Copying a short array is quicker than asking for its address. Keep the array alive."""
-    result: bytes | int = array.tobytes() if array.size <= 2048 else array.ctypes.data
-    return result
-
-
-def indices(values: Any, argument: str) -> tuple[bytes | int, int, object]:
-    """Returns a pointer, a count, and what must stay alive."""
-    if isinstance(values, (list, tuple, range)):
-        try:
-            return struct.pack(f"{len(values)}q", *values), len(values), None
-        except struct.error as error:
-            raise TypeError(f"{argument} must hold integers: {error}") from None
-    array = integers(np.asarray(values), argument)
-    return pointer(array), len(array), array
+def indices(values: Any, argument: str) -> Any:
+    """Converts indices of a type that the shim does not take, or says what is wrong with them."""
+    return integers(np.asarray(values), argument)
 
 
 class _DList:
@@ -100,14 +87,11 @@ class _DList:
         else:
             try:
                 self._data = self._pack(descs)
-            except (struct.error, TypeError, ValueError) as error:
+            except TypeError as error:
                 raise TypeError(f"{_argument} must hold tuples of {self._layout}: {error}") from None
 
     def _pack(self, descs: Sequence[Any]) -> bytes:
-        if len(descs) <= _BATCH:
-            return b"".join(starmap(_DESC.pack, descs))
-        # In batches, so that the pieces stay in cache.
-        return b"".join([self._pack(descs[at : at + _BATCH]) for at in range(0, len(descs), _BATCH)])
+        return _shim.pack(descs if isinstance(descs, list) else list(descs), self._fields)
 
     @classmethod
     def _of(cls: type[_L], descs: Any, mem_type: str | None, argument: str) -> _L:
@@ -207,8 +191,9 @@ class nixlRegDList(_DList):
     _layout = "(address, length, device, label)"
 
     def _pack(self, descs: Sequence[Any]) -> bytes:
-        self._labels = [label for _, _, _, label in descs]
-        return b"".join([_DESC.pack(addr, size, device) for addr, size, device, _ in descs])
+        data = _DList._pack(self, descs)
+        self._labels = [desc[3] for desc in descs]
+        return data
 
     def __getitem__(self, i: int) -> tuple[Any, ...]:
         return *super().__getitem__(i), encode(self._labels[i], "label") if self._labels else b""

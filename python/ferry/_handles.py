@@ -14,9 +14,11 @@ class _Handle:
     __slots__ = ("_agent", "_handle")
 
     def __init__(self, agent: object, handle: int) -> None:
-        self._agent, self._handle = agent, max(handle, 0)
         if handle < 0:
+            self._handle = 0
             raise failure(handle)
+        self._agent = agent
+        self._handle = handle
 
     def release(self) -> None:
         """Frees it now. A transfer in progress is cancelled, and no longer touches local memory."""
@@ -39,12 +41,14 @@ class nixl_prepped_dlist_handle(_Handle):
     """A checked list, from which make_prepped_xfer picks blocks by index."""
 
     __slots__ = ()
+    _list: int = vars(_Handle)["_handle"]  # the slot, under a name that no other type has
 
 
 class nixl_xfer_handle(_Handle):
     """A checked transfer. It can be posted any number of times, one at a time."""
 
     __slots__ = ()
+    _request: int = vars(_Handle)["_handle"]
 
 
 class nixlXferTelemetry(NamedTuple):

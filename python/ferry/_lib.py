@@ -2,69 +2,58 @@
 
 import ctypes
 import os
+import struct
 import threading
-from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
+from . import _shim
 from ._errors import BY_CODE, UNCONFIRMED, FerryError, nixlNotAllowedError
 
 
-class Bytes(ctypes.Structure):
-    _fields_ = [("data", c_void_p), ("len", c_size_t)]
-
-
-class Notif(ctypes.Structure):
-    _fields_ = [("sender", c_char_p), ("msg", c_void_p), ("len", c_size_t)]
-
-
-_TYPES: dict[str, Any] = {
-    "i": c_int,
-    "q": c_int64,
-    "n": c_size_t,
-    "u": c_uint64,
-    "d": c_double,
-    "p": c_void_p,
-    "s": c_char_p,
-}
-
 # The functions of ferry.h: the type of the result, and then those of the arguments.
+#   i: int   q: a 64-bit integer   d: double   p: a pointer, as None, an address or a buffer
+#   b: a buffer, as its pointer (NULL if empty) and its length   x: indices, as their pointer and count
 SIGNATURES = {
-    "error": "s",
+    "error": "q",
     "error_is": "ii",
-    "agent_new": "qss",
+    "agent_new": "qpp",
     "agent_close": "iq",
-    "register": "iqipns",
-    "deregister": "iqipn",
+    "register": "iqipqp",
+    "deregister": "iqipq",
     "get_metadata": "iqp",
-    "get_partial_metadata": "iqipnp",
-    "load_metadata": "iqpnp",
-    "invalidate_metadata": "iqs",
-    "check_metadata": "iqsipn",
-    "send_metadata": "iqs",
-    "send_partial_metadata": "iqipnss",
-    "fetch_metadata": "iqsss",
-    "withdraw_metadata": "iqs",
-    "connect": "iqs",
-    "fence": "iqs",
-    "prepare": "qqsipn",
-    "prepare_strided": "qqsipn",
-    "make_request": "qiqpnqpnpn",
-    "create_request": "qqiipnipnspn",
+    "get_partial_metadata": "iqipqp",
+    "load_metadata": "iqbp",
+    "invalidate_metadata": "iqp",
+    "check_metadata": "iqpipq",
+    "send_metadata": "iqp",
+    "send_partial_metadata": "iqipqpp",
+    "fetch_metadata": "iqppp",
+    "withdraw_metadata": "iqp",
+    "connect": "iqp",
+    "fence": "iqp",
+    "prepare": "qqpipq",
+    "prepare_strided": "qqpipq",
+    "make_request": "qiqxqxb",
+    "create_request": "qqiipqipqpb",
     "post": "iqp",
     "status": "iq",
     "wait": "iqd",
     "cancel": "iq",
-    "stream_wait": "iqu",
+    "stream_wait": "iqq",
     "release": "iq",
     "forget": "iq",
     "get_telemetry": "iqp",
     "get_path": "iqp",
     "estimate": "qq",
-    "notify": "iqspn",
+    "notify": "iqpb",
     "get_notifs": "qqdp",
     "get_events": "iqp",
 }
+
+
+def _bind(function: Any, signature: str) -> Any:
+    return _shim.bind(struct.pack("P", ctypes.cast(function, ctypes.c_void_p).value) + signature.encode())
 
 
 class _Library:
@@ -88,17 +77,15 @@ class _Library:
 
     def _load(self) -> None:
         path, libc = Path(__file__).with_name("libferry.so"), ctypes.CDLL(None)
-        libc.dlopen.restype, libc.dlerror.restype, libc.free.argtypes = c_void_p, c_char_p, [c_void_p]
+        libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
         # CDLL would bind every symbol now, including NVML's, which may be absent.
         handle = libc.dlopen(os.fsencode(path), os.RTLD_LAZY)
         if not handle:
             raise ImportError(libc.dlerror().decode())
         library = ctypes.CDLL(str(path), handle=handle)
         for name, signature in SIGNATURES.items():
-            function = library["ferry_" + name]
-            function.restype, *function.argtypes = (_TYPES[letter] for letter in signature)
-            setattr(self, name, function)
-        self.free, self.loaded = libc.free, True
+            setattr(self, name, _bind(library["ferry_" + name], signature))
+        self.free, self.loaded = _bind(libc.free, "iq"), True
 
     def _after_fork(self) -> None:
         self.loading = threading.Lock()
@@ -114,7 +101,7 @@ os.register_at_fork(after_in_child=lib._after_fork)
 
 def failure(code: int) -> FerryError:
     """The exception for the calling thread's latest error."""
-    error = BY_CODE[code](lib.error().decode(errors="replace"))
+    error = BY_CODE[code](ctypes.string_at(lib.error()).decode(errors="replace"))
     error.unconfirmed = bool(lib.error_is(UNCONFIRMED))
     return error
 
@@ -127,10 +114,10 @@ def check(result: int) -> int:
 
 def fetch(function: Any, *args: object) -> bytes:
     """Calls a function whose last argument is a ferry_bytes to fill."""
-    out = Bytes()
-    check(function(*args, ctypes.byref(out)))
-    data = ctypes.string_at(out.data, out.len)
-    lib.free(out.data)
+    check(function(*args, out := bytearray(16)))
+    address, size = struct.unpack("PN", out)
+    data = ctypes.string_at(address, size)
+    lib.free(address)
     return data
 
 

@@ -139,12 +139,13 @@ def test_bad_arguments_are_named(pair):  # noqa: F811
             lambda: agent.prep_xfer_dlist("", np.ones((2, 4), int), "DRAM"),
         ),
         (TypeError, "xfer_list holds float64", lambda: agent.prep_xfer_dlist("", np.ones((2, 3)), "DRAM")),
-        (TypeError, "local_indices must hold", lambda: agent.make_prepped_xfer("READ", local, [0.5], remote, [0])),
+        (TypeError, "local_indices holds float64", lambda: agent.make_prepped_xfer("READ", local, [0.5], remote, [0])),
         (ValueError, "remote_indices has the shape", lambda: agent.make_prepped_xfer("READ", local, [0], remote, 0)),
         (TypeError, "remote_xfer_side must be", lambda: agent.make_prepped_xfer("READ", local, [0], handle, [0])),
         (TypeError, "handle must be", lambda: agent.transfer(local)),
         (TypeError, "stream must be", lambda: agent.transfer(handle, stream="default")),
         (TypeError, "notif_msg must be", lambda: agent.send_notif(peer.name, 17)),
+        (TypeError, "notif_msg must be", lambda: agent.make_prepped_xfer("READ", local, [0], remote, [0], 17)),
         (ValueError, "remote_agent_name must not", lambda: agent.send_notif(peer.name + "\0x", b"")),
         (ValueError, "serialized_descs", lambda: agent.deserialize_descs(pickle.dumps(os.getpid))),
         (ferry.nixlNotSupportedError, "FILE", lambda: agent.register_memory([(0, 1, 3, "")], "FILE")),
@@ -233,18 +234,9 @@ def test_the_binding_matches_the_header():
     assert [(name, -1 - i) for i, name in enumerate(_errors.BY_NAME)] == [
         (name, int(code)) for name, code in re.findall(r"FERRY_ERR_(\w+) = (-\d+)", HEADER)
     ]
-    letters = {
-        "int": "i",
-        "void": "i",
-        "ferry_handle": "q",
-        "int64_t": "q",
-        "size_t": "n",
-        "uintptr_t": "u",
-        "double": "d",
-    }
+    letters = {"int": "i", "void": "i", "double": "d"}
     for name, signature in _lib.SIGNATURES.items():
         result, arguments = re.search(rf"^([\w *]+?) ?ferry_{name}\(([^)]*)\);", HEADER, re.M).groups()
         types = [result, *(argument.strip() for argument in arguments.split(",") if argument != "void")]
-        assert signature == "".join(
-            "s" if "char *" in t else "p" if "*" in t else letters[t.split()[0]] for t in types
-        ), name
+        declared = "".join("p" if "*" in each else letters.get(each.split()[0], "q") for each in types)
+        assert re.sub("[bx]", "pq", signature) == declared.replace("p", "q", name == "error"), name
