@@ -65,10 +65,11 @@ test-rdma: $(UCX_VERBS)
 		FERRY_TEST_UCX_TRANSPORT=rc_verbs/rxe0:1 FERRY_TIMEOUT=60s CI=true \
 		$(CACHE)/tests.test -test.short -test.v -test.timeout 25m -test.run 'TestVerbs|TestConformance/ucx,(DRAM-DRAM|VRAM-VRAM)$$|Test(Target|Writer)Is/ucx'
 
-# The oldest UCX that ferry supports, which is Debian 12's.
+# The oldest UCX that ferry supports, which is Debian 12's. Over its own TCP it
+# aborts when a peer dies in mid-transfer, so the tests that kill one are left out.
 test-ucx-oldest: $(UCX_OLDEST)
 	LD_LIBRARY_PATH=$(UCX_OLDEST)/lib/x86_64-linux-gnu FERRY_TEST_UCX_HEADERS=$(UCX_OLDEST)/include \
-		go test -count=1 -short -run 'TestUCX|TestDeclarations|TestPutAndGet|/ucx,DRAM-DRAM$$' ./internal/ucp ./tests
+		go test -count=1 -short -run 'TestUCX|TestDeclarations|TestPutAndGet|TestConformance/ucx,DRAM-DRAM$$' ./internal/ucp ./tests
 
 soak: $(UCX)
 	$(TEST_ENV) go test -v -count=1 -timeout 3h -run TestModel ./tests -transfers 1000000 -kills 1000

@@ -68,7 +68,9 @@ func shapes(p *pair) {
 	} {
 		for _, op := range bothOps {
 			p.t.Log(name, op)
-			require.Equal(p.t, p.route.fallsBack(), p.move(op, local, remote, spans).Fallback)
+			if path := p.move(op, local, remote, spans); name != "tiny" { // which is packed by choice
+				require.Equal(p.t, p.route.fallsBack(), path.Fallback, path.Reason)
+			}
 		}
 	}
 	local.requireUntouched()

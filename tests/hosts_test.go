@@ -34,8 +34,11 @@ var ip = command("ip", func(_ *host, batch string) error { return runIP(batch) }
 
 var becomeHost = command("become a host", func(_ *host, bootID string) error {
 	check(syscall.Mount("", "/", "", syscall.MS_REC|syscall.MS_PRIVATE, ""))
-	return errors.Join(
-		syscall.Mount("sysfs", "/sys", "sysfs", 0, ""),
+	err := syscall.Mount("sysfs", "/sys", "sysfs", 0, "")
+	if errors.Is(err, syscall.EBUSY) { // it has no network of its own
+		err = nil
+	}
+	return errors.Join(err,
 		syscall.Mount(bootID, "/proc/sys/kernel/random/boot_id", "", syscall.MS_BIND, ""),
 		runIP("link set lo up"))
 })

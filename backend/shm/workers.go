@@ -14,12 +14,15 @@ import (
 
 const (
 	minChunk, maxChunk = 128 << 10, 1 << 20
+	// tableSpan is what one page table maps. Threads that make process_vm calls
+	// within one span queue for its lock.
+	tableSpan = 2 << 20
 	// maxChunkSegs leaves room for the guard in one process_vm call.
 	maxChunkSegs = 1023
 )
 
 // maxWorkers saturates the memory of the hosts measured.
-var maxWorkers = min(runtime.GOMAXPROCS(0), 8)
+var maxWorkers = min(runtime.GOMAXPROCS(0), 12)
 
 // copier copies a chunk on the calling thread.
 type copier interface {
@@ -63,7 +66,11 @@ type workers struct {
 func (w *workers) start(t *task) {
 	plan := t.job.Plan
 	t.cursor = xfer.NewCursor(plan.Segments)
-	t.chunk = min(maxChunk, max(minChunk, plan.Bytes/uint64(4*maxWorkers)&^4095))
+	share := plan.Bytes / uint64(4*maxWorkers)
+	t.chunk = min(maxChunk, max(minChunk, share&^4095))
+	if _, pins := t.copier.(*crossProcess); pins && (len(plan.Segments) == 1 || share >= maxChunk) {
+		t.chunk = min(2*tableSpan, max(tableSpan, share&^(tableSpan-1)))
+	}
 	wanted := min(maxWorkers, 1+max(int(plan.Bytes/t.chunk), len(plan.Segments)/maxChunkSegs))
 	t.job.ExpectSoonIfShort()
 
