@@ -74,7 +74,8 @@ def main() -> None:
         p50, p99 = np.percentile(times, [50, 99])
         print(
             f"{side}³ bfloat16 product: {alone / products * 1e3:.0f} µs alone, {loaded / alone - 1:.1%} slower under "
-            f"{len(times) * BLOCK * COUNT / sum(took[True]) / 1e6:.0f} GB/s; a transfer under it: {p50:.0f} µs, p99 {p99:.0f}"
+            f"{len(times) * BLOCK * COUNT / sum(took[True]) / 1e6:.0f} GB/s; "
+            f"a transfer under it: {p50:.0f} µs, p99 {p99:.0f}"
         )
     pipe.send(None)
 

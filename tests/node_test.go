@@ -11,6 +11,7 @@ import (
 	"net/rpc"
 	"os"
 	"os/exec"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -195,7 +196,7 @@ func spawn(t testing.TB, name string, s setup) *node {
 	fds := must(syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0))
 	ours, theirs := os.NewFile(uintptr(fds[0]), "node"), os.NewFile(uintptr(fds[1]), "node")
 	defer closeAll(ours, theirs)
-	argv := append(s.wrap[:len(s.wrap):len(s.wrap)], must(os.Executable()))
+	argv := append(slices.Clip(s.wrap), must(os.Executable()))
 	n.cmd = exec.Command(argv[0], argv[1:]...)
 	n.cmd.Env = append(append(os.Environ(), nodeEnv+"=1", "GORACE=halt_on_error=1 atexit_sleep_ms=0"), s.env...)
 	n.cmd.ExtraFiles, n.cmd.Stdout, n.cmd.Stderr = []*os.File{theirs}, os.Stderr, os.Stderr

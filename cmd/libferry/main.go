@@ -91,7 +91,7 @@ func view[T, E any](p *E, n C.size_t) []T {
 
 func bytesAt(p C.data, n C.size_t) []byte { return view[byte]((*byte)(p), n) }
 
-func goString(s *C.text) string { return C.GoString((*C.char)(s)) }
+func goString(s *C.text) string { return C.GoString(s) }
 
 // small keeps an unknown kind or operation from wrapping around to a valid one.
 func small(v C.int) uint8 { return uint8(min(uint32(v), 255)) }

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"syscall"
 
@@ -57,7 +58,7 @@ func launch(size int) {
 	var children []*exec.Cmd
 	for rank := range size {
 		child := exec.Command(Must(os.Executable()), os.Args[1:]...)
-		child.Env, child.Stdout, child.Stderr = append(env[:len(env):len(env)], fmt.Sprint("RANK=", rank)), os.Stdout, os.Stderr
+		child.Env, child.Stdout, child.Stderr = append(slices.Clip(env), fmt.Sprint("RANK=", rank)), os.Stdout, os.Stderr
 		child.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 		Check(child.Start())
 		children = append(children, child)

@@ -10,7 +10,6 @@ from typing import Any
 from . import _shim
 from ._errors import BY_CODE, UNCONFIRMED, FerryError, nixlNotAllowedError
 
-
 # The functions of ferry.h: the type of the result, and then those of the arguments.
 #   i: int   q: a 64-bit integer   d: double   p: a pointer, as None, an address or a buffer
 #   b: a buffer, as its pointer (NULL if empty) and its length   x: indices, as their pointer and count

@@ -39,8 +39,10 @@ def start(mode):
     args = KVArgs()
     vars(args).update(
         {name: [] for name in KVArgs.__annotations__ if name.startswith("state_")},
-        engine_rank=0, ib_device="", gpu_id=0, pp_rank=0, system_dp_rank=0, prefill_start_layer=0, prefill_end_layer=None, rust_http_port=None,
-        page_size=16, kv_head_num=1, total_kv_head_num=1, kv_cache_dtype_str="bfloat16", kv_layer_ids=[], mla_compression_ratios=None,
+        engine_rank=0, ib_device="", gpu_id=0, pp_rank=0, system_dp_rank=0, prefill_start_layer=0,
+        prefill_end_layer=None, rust_http_port=None,
+        page_size=16, kv_head_num=1, total_kv_head_num=1, kv_cache_dtype_str="bfloat16",
+        kv_layer_ids=[], mla_compression_ratios=None,
         kv_data_ptrs=[plane.ctypes.data for plane in kv], kv_data_lens=[kv[0].nbytes] * PLANES,
         kv_item_lens=[PAGE_BYTES] * PLANES, kv_data_mem_kinds=["DRAM"] * PLANES,
         aux_data_ptrs=[aux.ctypes.data], aux_data_lens=[aux.nbytes], aux_item_lens=[64],

@@ -24,7 +24,7 @@ held = {}
 
 
 class NoModel(WorkerBase):
-    """Its keys and values are noise that depends on the prompt. Its one token says whether it was sent the right ones."""
+    """Its keys and values are noise made from the prompt. Its one token says whether it got the right ones."""
 
     get_kv_connector_handshake_metadata = Worker.get_kv_connector_handshake_metadata
 
