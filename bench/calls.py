@@ -14,7 +14,8 @@ MANY = 2_000_000
 
 
 def micros(call: Callable[[], Any], after: Callable[[Any], Any] = lambda _: None) -> float:
-    times, end = [], time.perf_counter() + 0.25
+    times: list[float] = []
+    end = time.perf_counter() + 0.25
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter_ns()
         result = call()
