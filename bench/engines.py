@@ -55,17 +55,18 @@ def settings(route: Route) -> list[Setting]:
     ipc = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
     pooled = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_NUM_TCP_IO_THREADS": "8"}
     pooled |= {f"MC_TCP_MAX_{limit}_PER_PEER": "65535" for limit in ("QUEUED_TRANSFERS", "PENDING_ADMISSIONS")}
+    ucx_tcp = {"UCX_TLS": "tcp,cuda_copy"}  # on a host with a GPU, NIXL 1.6 refuses a list without cuda_copy
     if route.tcp and gpus:
-        found += [Setting("nixl", "tcp", {"UCX_TLS": "tcp,cuda_copy"})]
+        found += [Setting("nixl", "tcp", ucx_tcp)]
     elif route.tcp:
-        segments = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
-        found += [Setting("nixl", "tcp", {"UCX_TLS": "tcp"}), Setting("nixl", "threads", segments, threads)]
+        segments = {**ucx_tcp, "UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
+        found += [Setting("nixl", "tcp", ucx_tcp), Setting("nixl", "threads", segments, threads)]
     elif gpus == 2 and not route.one_process:
         found += [Setting("nixl", "tuned", ipc, unchecked), Setting("nixl", "threads", ipc, threads)]
     elif gpus:
         found += [Setting("nixl", "pipeline", {**ipc, "UCX_RMA_PPLN_ENABLE": "y"}, unchecked)]
     else:
-        shm = {"UCX_TLS": "posix,sysv,self", "UCX_MM_ERROR_HANDLING": "y"}
+        shm = {"UCX_TLS": "posix,sysv,self,cuda_copy", "UCX_MM_ERROR_HANDLING": "y"}
         found += [Setting("nixl", "default"), Setting("nixl", "shm", shm)]
     if gpus == 2 and not route.tcp:
         found += [Setting("mooncake", "nvlink_intra", {"MC_INTRANODE_NVLINK": "1"})]

@@ -74,13 +74,14 @@ def pattern(seed: int, size: int) -> Array:
 class Side:
     """An engine and its pool, from mmap or cuMemAlloc."""
 
-    def __init__(self, setting: Setting, kind: str, size: int) -> None:
+    def __init__(self, setting: Setting, route: Route, kind: str, size: int) -> None:
         self.kind, self.regions = kind, 0
-        if kind == "vram":
+        if "vram" in (route.local, route.remote):  # NIXL's fast paths need a context on both sides
             self.cuda, context, base = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
             self.call("cuInit", 0)
             self.call("cuDevicePrimaryCtxRetain", ctypes.addressof(context), 0)
             self.call("cuCtxSetCurrent", context.value or 0)
+        if kind == "vram":
             self.call("cuMemAlloc_v2", ctypes.addressof(base), size)
             self.base = base.value
         else:
@@ -132,8 +133,8 @@ def rows(base: int, count: int, pitch: int, size: int) -> Array:
     return table
 
 
-def serve(pipe: Connection, setting: Setting, kind: str, size: int) -> None:
-    side = Side(setting, kind, size)
+def serve(pipe: Connection, setting: Setting, route: Route, size: int) -> None:
+    side = Side(setting, route, route.remote, size)
     while True:
         while side.engine.polls and not pipe.poll():
             for _ in range(200):
@@ -177,16 +178,16 @@ def sample(once: Callable[[], int], seconds: float, size: int, cpu: Callable[[],
 class Run:
     def __init__(self, setting: Setting, route: Route, size: int) -> None:
         self.setting, self.route, self.size = setting, route, size
-        self.targets: list[Any] = [] if route.one_process else [Remote(setting, route.remote, size)]
-        self.us = Side(setting, route.local, size)
-        self.targets = self.targets or [Side(setting, route.remote, size)]
+        self.targets: list[Any] = [] if route.one_process else [Remote(setting, route, size)]
+        self.us = Side(setting, route, route.local, size)
+        self.targets = self.targets or [Side(setting, route, route.remote, size)]
         self.cards: dict[int, tuple[bytes, Any]] = {}
         self.seed = 0
 
     def meet(self, shape: Shape) -> list[tuple[int, Any]]:
         """Returns the address and the name of each target."""
         while len(self.targets) < shape.peers:
-            self.targets.append(Remote(self.setting, self.route.remote, self.size))
+            self.targets.append(Remote(self.setting, self.route, self.size))
         self.us.register(shape)
         met = []
         for i, target in enumerate(self.targets[: shape.peers]):

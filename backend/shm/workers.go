@@ -68,7 +68,7 @@ func (w *workers) start(t *task) {
 	t.cursor = xfer.NewCursor(plan.Segments)
 	share := plan.Bytes / uint64(4*maxWorkers)
 	t.chunk = min(maxChunk, max(minChunk, share&^4095))
-	if _, pins := t.copier.(*crossProcess); pins && (len(plan.Segments) == 1 || share >= maxChunk) {
+	if _, pins := t.copier.(*crossProcess); pins && share >= maxChunk {
 		t.chunk = min(2*tableSpan, max(tableSpan, share&^(tableSpan-1)))
 	}
 	wanted := min(maxWorkers, 1+max(int(plan.Bytes/t.chunk), len(plan.Segments)/maxChunkSegs))

@@ -23,6 +23,10 @@ static int as_integer(PyObject *o, int64_t *out) {
   return *out == -1 && PyErr_Occurred() ? -1 : 0;
 }
 
+static void widen(int64_t *restrict to, const int32_t *restrict from, Py_ssize_t n) {
+  for (Py_ssize_t i = 0; i < n; i++) to[i] = from[i];
+}
+
 // Gives the address and count of 64-bit indices. *made is what to free afterwards.
 static int as_indices(PyObject *o, Py_buffer *view, void **made, int64_t *out) {
   int is_list = PyList_Check(o);
@@ -35,8 +39,8 @@ static int as_indices(PyObject *o, Py_buffer *view, void **made, int64_t *out) {
   if (!is_list && view->itemsize == 8) return out[0] = (int64_t)view->buf, 0;
   int64_t *wide = *made = PyMem_Malloc(8 * n);
   if (!(out[0] = (int64_t)wide)) return PyErr_NoMemory(), -1;
-  for (Py_ssize_t i = 0; !is_list && i < n; i++) wide[i] = ((int32_t *)view->buf)[i];
-  for (Py_ssize_t i = 0; is_list && i < n; i++) {
+  if (!is_list) return widen(wide, view->buf, n), 0;
+  for (Py_ssize_t i = 0; i < n; i++) {
     PyObject *item = PyList_GetItem(o, i);
     if (!item || as_integer(item, &wide[i])) return -1;
   }

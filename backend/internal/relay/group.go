@@ -162,8 +162,9 @@ func (g *Group) Start(job *backend.Job) {
 	g.active[t] = struct{}{}
 	g.queue = append(g.queue, t)
 
-	// An idle socket takes a small chunk without blocking, which saves a hand-off.
-	if l := g.lanes[0]; plan.Bytes <= smallPayload && len(plan.Segments) <= 64 && !t.forGPU && len(g.queue) == 1 && l.idle() {
+	// An idle socket takes a small chunk without blocking, which saves a hand-off. Packing VRAM would wait for the GPU.
+	small := plan.Bytes <= smallPayload && len(plan.Segments) <= 64 && (!t.forGPU || t.op == xfer.Read)
+	if l := g.lanes[0]; small && len(g.queue) == 1 && l.idle() {
 		job.ExpectSoon(g.shape.Spin)
 		l.sendNext()
 		return

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -95,6 +96,9 @@ func (l *lane) sendAll() {
 		l.group.mu.Lock()
 		if l.sendNext() {
 			continue
+		}
+		if shape := &l.group.shape; shape.Chunk <= ExpressChunk { // a wake-up would cost more than the request
+			spin.Until(spin.Spare(shape.Spin), func() bool { return len(l.wake) > 0 })
 		}
 		select {
 		case <-l.wake:
