@@ -9,7 +9,7 @@ VENV := $(CACHE)/venv
 CLIENTS := $(CACHE)/clients
 PIP := python3 -m pip --quiet --disable-pip-version-check
 PIP_FETCH := $(PIP) install --no-deps --upgrade --target
-UV = $(VENV)/bin/uv pip install --quiet --native-tls --python $(@D)/bin/python
+UV = $(VENV)/bin/uv pip install --quiet --system-certs --python $(@D)/bin/python
 # Installs the wheels that were built here in $(1).
 INSTALL = $(PIP) --python $(1)/bin/python install --no-deps --force-reinstall dist/*.whl
 

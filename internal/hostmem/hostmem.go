@@ -28,9 +28,12 @@ func Addr(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceDa
 
 // Copy is memmove. Like DMA it is hidden from the race detector, which cannot
 // see the ordering that a notification through shared memory gives.
+func Copy(dst, src, n uint64) { memmove(Pointer(dst), Pointer(src), uintptr(n)) }
+
+// The built-in copy reports to the detector even under go:norace.
 //
-//go:norace
-func Copy(dst, src, n uint64) { copy(Bytes(dst, n), Bytes(src, n)) }
+//go:linkname memmove runtime.memmove
+func memmove(dst, src unsafe.Pointer, n uintptr)
 
 // Map returns n zeroed bytes of private memory.
 func Map(n uint64) ([]byte, error) {
