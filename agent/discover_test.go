@@ -50,6 +50,9 @@ func TestDirectExchangeNeedsNoSetUp(t *testing.T) {
 	require.NoError(t, host.CheckRemoteMD("visitor", unsent))
 	require.NoError(t, visitor.InvalidateLocalMD(t.Context(), addr))
 	require.ErrorIs(t, host.CheckRemoteMD("visitor", memreg.List{}), xfer.ErrUnknownPeer)
+
+	require.NoError(t, host.Close())
+	require.NoError(t, visitor.InvalidateLocalMD(t.Context(), addr), "a peer that has exited has nothing to forget")
 }
 
 func TestDirectExchangeErrors(t *testing.T) {

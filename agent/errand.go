@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/ferryxfer/ferry/internal/link"
@@ -113,6 +114,8 @@ func (a *Agent) visit(ctx context.Context, addr string, e *errand) ([]byte, erro
 			return nil, xfer.Errorf(xfer.ErrBadMetadata, "%s refused: %q", addr, reply.Refusal)
 		case err == nil:
 			return reply.Blob, nil
+		case e.Forget != "" && errors.Is(err, syscall.ECONNREFUSED): // it has gone, with all that it knew
+			return nil, nil
 		case last == nil || ctx.Err() == nil:
 			last = err
 		}
