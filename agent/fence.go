@@ -70,6 +70,7 @@ const courtesy = 500 * time.Millisecond
 
 // fence reports whether the peer's earlier requests on this link have stopped.
 func (s *session) fence(ctx context.Context, epoch uint32) bool {
+	<-s.installed
 	s.info.Fence(epoch)
 	direct := s.holdsDirect() // a request from before the fence gets no grant after this
 	confirmed := make(chan struct{})

@@ -63,15 +63,17 @@ func (p *peer) install(l *link.Link, number uint64, ours, theirs *greeting) {
 
 	p.mu.Lock()
 	p.session, p.last, p.epoch = s, s, max(p.epoch, theirs.Fence)
-	if p.fence != ours.Fence {
-		l.Fail(errors.New("it was fenced while connecting"))
-	}
+	fence := p.fence
+	s.info.Fence(fence) // a later one finds the session among the live
 	if p.changed != nil {
 		close(p.changed)
 		p.changed = nil
 	}
 	p.mu.Unlock()
 	close(s.installed)
+	if fence != ours.Fence { // it was raised after our greeting
+		a.background.Go(func() { _ = s.demand(callFence, &call{Epoch: fence}) }) // a failure takes the link down
+	}
 	if p.card.Incarnation != a.id.ID {
 		a.inbox.Alert(p.card.Name, nil)
 		a.events.add(xfer.Event{Peer: p.card.Name, Kind: xfer.PeerUp})
@@ -94,9 +96,6 @@ func (p *peer) newSession(l *link.Link, number uint64, theirs *greeting) *sessio
 		info.PID = int(cred.Pid)
 		info.SameProcess = p.card.Process == processID && info.PID == os.Getpid()
 	}
-	p.mu.Lock()
-	info.Fence(p.fence)
-	p.mu.Unlock()
 
 	s.selector.Log = a.config.Logger.With("peer", p.card.Name)
 	for i := range a.backends {
