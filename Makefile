@@ -98,7 +98,7 @@ $(CLIENTS)/ready: python/tests/clients/requirements.txt $(VENV)/ready
 	python3 -m venv $(@D)
 	$(UV) -r $<
 	$(UV) --no-deps sglang==1.0.1
-	$(UV) --no-deps --target $(@D)/nixl nixl==1.5.2 nixl-cu12==1.5.2
+	$(UV) --no-deps --target $(@D)/nixl nixl==1.5.2 nixl-cu13==1.5.2
 	touch $@
 
 $(ETCD):

@@ -57,7 +57,7 @@ type world struct {
 	rng                         *rand.Rand
 	members                     [3]*member
 	transfers, kills, killEvery int
-	requests                    int
+	requests, fences            int
 }
 
 type member struct {
@@ -227,6 +227,7 @@ func (w *world) burst(a, b *member, local, remote *region) {
 		defer close(posted)
 		outcomes, died = postAll.try(initiator, all)
 	}()
+	fences := w.fences
 	allowed := w.disturb(a, b, remote)
 	<-posted
 	if cancels {
@@ -238,15 +239,17 @@ func (w *world) burst(a, b *member, local, remote *region) {
 	require.True(w.t, died == nil || initiator.dead, "%v", died)
 
 	// Only a fence makes the outcome of a write that failed final.
-	succeeded := map[string]bool{}
+	succeeded, moved := map[string]bool{}, false
 	for i, outcome := range outcomes {
 		if err := outcome.err(); err == nil {
 			succeeded[all[i].Notif] = true
+			moved = moved || slices.ContainsFunc(parts[i], func(s span) bool { return s.n > 0 })
 		} else {
 			require.True(w.t, slices.ContainsFunc(allowed, func(e error) bool { return errors.Is(err, e) }), "%v", err)
 		}
 	}
-	if b.fenced[a] = b.fenced[a] && len(succeeded) == 0; !target.dead && !stale && len(succeeded) < len(all) {
+	// Bytes that moved show that the peer knows of every fence from before the burst.
+	if b.fenced[a] = b.fenced[a] && (!moved || w.fences > fences); !target.dead && !stale && len(succeeded) < len(all) {
 		fence.on(target, initiator.name)
 		b.fenced[a] = true
 	}
@@ -326,6 +329,7 @@ func (w *world) disturb(a, b *member, remote *region) []error {
 		return []error{xfer.ErrStale}
 	case n == 2:
 		fence.on(b.node, a.name)
+		w.fences++
 		b.fenced[a] = true
 	}
 	return nil

@@ -12,8 +12,8 @@ import (
 	"github.com/ferryxfer/ferry/xfer"
 )
 
-// brief is the timeout of tests that wait for one to pass.
-const brief = time.Second
+// brief is the timeout of tests that wait for one to pass. The guest with verbs is emulated, and slow.
+var brief = map[bool]time.Duration{false: time.Second, true: 8 * time.Second}[onVerbs]
 
 // settle is long enough for something that should not happen to show itself.
 func settle() { time.Sleep(150 * time.Millisecond) }

@@ -9,8 +9,11 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/staging"
+	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/internal/topo"
 	"github.com/ferryxfer/ferry/internal/ucp"
 	"github.com/ferryxfer/ferry/internal/wire"
@@ -36,6 +39,11 @@ type ucx struct {
 func (u *ucx) start() error {
 	u.once.Do(func() {
 		nics := topo.NICs(sysfs)
+		if len(nics) > 0 && !canLock(minLocked) {
+			if u.err = CheckLockLimit(); u.err != nil {
+				return
+			}
+		}
 		nearest := topo.Nearest(sysfs, nics, u.host.GPUs.PCIAddresses())
 		version, _ := Version() // NewContext fails in the same way
 		if u.context, u.err = ucp.NewContext(settings(version, slices.Contains(u.host.Named, Name), nics, nearest, os.Getenv)); u.err != nil {
@@ -109,6 +117,22 @@ func (u *ucx) mapRegion(r *memreg.Region) (reg *registration, err error) {
 		return nil, fmt.Errorf("no GPUDirect RDMA, so VRAM is staged; load nvidia-peermem, or use a kernel with dma-buf (%w)", err)
 	}
 	return reg, nil
+}
+
+// minLocked is room for UCX's own buffers. Without it UCX starts, and then
+// retries its allocations for ever, with a line in the log for each.
+const minLocked = 128 << 20
+
+// canLock asks the kernel, which also knows the process's privileges. It touches no page.
+func canLock(n uint64) bool {
+	mem, err := hostmem.Map(n)
+	if err != nil {
+		return false
+	}
+	defer hostmem.Unmap(mem)
+	const onFault = 1
+	_, _, errno := unix.Syscall(unix.SYS_MLOCK2, uintptr(hostmem.Addr(mem)), uintptr(n), onFault)
+	return errno != unix.ENOMEM && errno != unix.EPERM
 }
 
 func withLockLimit(err error) error {
