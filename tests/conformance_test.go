@@ -77,7 +77,7 @@ func shapes(p *pair) {
 	remote.requireUntouched()
 }
 
-// Scenario 10: one byte under, at and over each size at which a staged copy changes its way.
+// One byte under, at and over each size at which a staged copy changes its way.
 func stagingSizes(p *pair) {
 	local, remote := p.buffers(4*mib + 2)
 	for i, size := range []uint64{16 * kib, 64 * kib, 128 * kib, 256 * kib, 512 * kib, 2 * mib, 4 * mib} {
@@ -131,7 +131,6 @@ func (p *pair) views(size uint64, parts []span) (local, remote *buffer, localPar
 	return local, remote, localParts, remoteParts
 }
 
-// Scenarios 8 and 10.
 func adjacentAndNested(p *pair) {
 	local, remote, ours, theirs := p.views(3*mib, []span{
 		{1, 3, 1001}, {1002, 1004, mib + 5}, {mib + 1007, mib + 1009, mib + 77}, // adjacent
@@ -166,7 +165,7 @@ func manyRegions(p *pair) {
 	}
 }
 
-// Scenarios 1 and 2, briefly; TestNeverTorn and TestSourceIsFreeOnSuccess have them at full size.
+// TestNeverTorn and TestSourceIsFreeOnSuccess check the same at full size.
 func doneMeansLanded(p *pair) {
 	local, remote := p.buffers(2_400_000)
 	req := p.create(xfer.Write, local, remote, whole(local))
@@ -262,7 +261,6 @@ func awaitChange(b *buffer) {
 	})
 }
 
-// Scenario 6.
 func cancelLeavesMemoryAlone(p *pair) {
 	local, remote := p.buffers(4 * mib)
 	req := p.post(p.create(xfer.Read, local, remote, long(local), xfer.WithNotif([]byte("never"))))
@@ -310,7 +308,6 @@ func badRequests(p *pair) {
 	remote.requireUntouched()
 }
 
-// Scenario 7.
 func reusedAddressIsStale(p *pair) {
 	if p.route.source == fromAlloc {
 		return // the agent picks the address
@@ -349,7 +346,6 @@ func reusedAddressIsStale(p *pair) {
 	requireTyped(p.t, p.outcome(req), xfer.ErrStale)
 }
 
-// Scenario 24.
 func replaceOneRegion(p *pair) {
 	local, remote := p.buffers(4 * mib)
 	busy := p.post(p.create(xfer.Write, local, remote, long(local)))

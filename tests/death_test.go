@@ -15,7 +15,7 @@ import (
 	"github.com/ferryxfer/ferry/xfer"
 )
 
-// Scenarios 18 and 21. With an hour's timeout, only noticing the death can end these waits.
+// With an hour's timeout, only noticing the death can end these waits.
 func TestTargetIsKilled(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
 		for _, op := range bothOps {
@@ -53,7 +53,6 @@ func (p *pair) sharedMappings() int {
 	return n
 }
 
-// Scenario 18.
 func TestTargetIsStopped(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
 		p := newPair(t, r, withTimeout(brief))
@@ -99,7 +98,6 @@ func writeInto(t *testing.T, r route) (owner *pair, memory *buffer, request int)
 	return &pair{Agent: us.host.Agent, t: t, route: r, us: us, target: writer}, memory, request
 }
 
-// Scenario 18, from the owner's side.
 func TestWriterIsStopped(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
 		p, memory, request := writeInto(t, r)
@@ -133,7 +131,6 @@ func TestWriterIsKilled(t *testing.T) {
 	})
 }
 
-// Scenario 19.
 func TestPeerRestartsUnderOneName(t *testing.T) {
 	eachRoute(t, []route{hostRoute, gpuRoute, {backend: "ucx"}, {backend: "tcp"}}, func(t *testing.T, r route) {
 		us, config := newNode(t, "initiator", setup{Config: r.config()}), r.config()
@@ -180,7 +177,6 @@ func TestPeerRestartsUnderOneName(t *testing.T) {
 	})
 }
 
-// Scenario 23.
 func TestEverythingAtOnce(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
 		p := newPair(t, r)
@@ -247,7 +243,6 @@ func requireIdle(t *testing.T, what string, nodes ...*node) {
 	t.Fatalf("%s, the agents used %v in %v", what, used, window)
 }
 
-// Scenario 26.
 func TestIdleAgentsUseNoCPU(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
 		us, target := newNode(t, "initiator", setup{Config: r.config(), child: true}), newNode(t, "target", setup{Config: r.config(), child: true})

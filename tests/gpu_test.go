@@ -29,7 +29,7 @@ func with(r route, change func(*route)) route {
 
 var gpuInProcess = with(gpuRoute, func(r *route) { r.inProcess = true })
 
-// Scenarios 12 and 13: with no settings, reads and writes take the same direct path.
+// With no settings, reads and writes take the same direct path.
 func TestDefaultGPUPaths(t *testing.T) {
 	for _, c := range []struct {
 		route
@@ -37,7 +37,7 @@ func TestDefaultGPUPaths(t *testing.T) {
 	}{
 		{gpuRoute, "CUDA IPC, on one GPU"},
 		{gpuInProcess, "within the process, on one GPU"},
-		{with(gpuRoute, func(r *route) { r.source = vmm }), "CUDA VMM file descriptors, on one GPU"}, // scenarios 9 and 14
+		{with(gpuRoute, func(r *route) { r.source = vmm }), "CUDA VMM file descriptors, on one GPU"},
 		{route{backend: "nvlink", remote: vram}, "CUDA IPC"},
 		{route{backend: "nvlink", local: vram, source: fromAlloc}, "pinned host memory over PCIe"},
 		{route{backend: "nvlink", local: vram, inProcess: true}, "pinned host memory over PCIe"},
@@ -119,7 +119,6 @@ func TestScatteredListIsOneLaunch(t *testing.T) {
 	assert.LessOrEqual(t, fake.MostBlocks.Load(), int64(fake.Devices()[0].SMs/2))
 }
 
-// Scenario 14.
 func TestUnexportableMemoryFallsBackAloud(t *testing.T) {
 	p := newPair(t, with(gpuRoute, func(r *route) { r.source = privateVMM }), allBackends)
 	local, remote := p.buffers(6 * mib)
@@ -161,7 +160,6 @@ func pinnedWord(t *testing.T) uint64 {
 
 var streamRoutes = []route{gpuRoute, {backend: "nvlink", local: vram}, {backend: "tcp", local: vram}}
 
-// Scenario 4.
 func TestRequestWaitsForStream(t *testing.T) {
 	eachRoute(t, streamRoutes, func(t *testing.T, r route) {
 		p := newPair(t, r)
@@ -265,7 +263,7 @@ func TestGPUsWithoutNVLink(t *testing.T) {
 	})
 }
 
-// Scenario 16. The Python tests check the caller's context, which only a real driver has.
+// The Python tests check the caller's context, which only a real driver has.
 func TestGPUsAreMatchedByUUID(t *testing.T) {
 	needFake(t)
 	for _, r := range []route{gpuRoute, {backend: "nvlink", remote: vram}} {
@@ -338,7 +336,6 @@ func imported() int64 {
 	return -int64(must(driver().Available(0)))
 }
 
-// Scenario 22.
 func TestDeadExportersMemoryReturns(t *testing.T) {
 	for _, source := range []source{plain, vmm} {
 		p := newPair(t, with(gpuRoute, func(r *route) { r.source = source }))

@@ -38,7 +38,7 @@ func TestDefaultHostPaths(t *testing.T) {
 	}
 }
 
-// Scenario 1. The call to the target goes over a socket pair, outside ferry.
+// The call to the target goes over a socket pair, outside ferry.
 func TestNeverTorn(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
 		p := newPair(t, r)
@@ -54,7 +54,6 @@ func TestNeverTorn(t *testing.T) {
 	})
 }
 
-// Scenario 2.
 func TestSourceIsFreeOnSuccess(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
 		p := newPair(t, r)
@@ -98,7 +97,6 @@ func moveFrom(op xfer.Op, local, remote *buffer, spans []span) xfer.Path {
 	return path
 }
 
-// Scenario 15.
 func TestCrossProcessCallsDenied(t *testing.T) {
 	for _, late := range []bool{false, true} {
 		target, initiator := newNode(t, "target", setup{}), newNode(t, "initiator", setup{child: true})
@@ -128,7 +126,6 @@ var mapAt = define("map at", func(h *host, d memreg.Desc) (memreg.List, error) {
 	return list, h.RegisterMem(list)
 })
 
-// Scenario 11.
 func TestBothArePID1(t *testing.T) {
 	var buffers []*buffer
 	for _, name := range []string{"initiator", "target"} {

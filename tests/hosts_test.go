@@ -93,7 +93,6 @@ func TestTwoHostsWithNoSettings(t *testing.T) {
 	}
 }
 
-// Scenario 18.
 func TestPartition(t *testing.T) {
 	eachRoute(t, []route{{backend: "tcp"}, {backend: "ucx"}}, func(t *testing.T, r route) {
 		hosts := twoHosts(t)
@@ -134,7 +133,7 @@ func TestUCXThatCannotReachThePeerGivesWay(t *testing.T) {
 	assert.Contains(t, logged.on(local.node, none{}), "slower route")
 }
 
-// Scenario 17. Trying the addresses one by one would take 200 timeouts.
+// Trying the addresses one by one would take 200 timeouts.
 func TestManyInterfaces(t *testing.T) {
 	hosts := twoHosts(t)
 	var batch strings.Builder
@@ -155,7 +154,7 @@ var lastDuration = define("duration", func(h *host, _ none) (string, error) {
 	return telemetry.Duration.String(), err
 })
 
-// Scenario 17. Both sides of every pair dial at once.
+// Both sides of every pair dial at once.
 func TestManyPairsAtOnce(t *testing.T) {
 	for _, backend := range []string{"shm", "tcp"} {
 		var buffers []*buffer

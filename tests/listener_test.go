@@ -22,7 +22,6 @@ import (
 	"github.com/ferryxfer/ferry/xfer"
 )
 
-// Scenario 28.
 func TestJunkOnTheListener(t *testing.T) {
 	p := newPair(t, route{backend: "tcp"})
 	local, remote := p.buffers(mib)
@@ -74,7 +73,7 @@ func requireOneListener(t *testing.T, n *node) {
 	require.Equal(t, []string{"0100007F:" + port}, listeningPorts.on(n, none{}))
 }
 
-// Scenario 29. TestVerbs has it with UCX running.
+// TestVerbsAreChosenBetweenHosts checks the same with UCX running.
 func TestOnlyTheMetadataOpensTheListener(t *testing.T) {
 	p := newPair(t, hostRoute, allBackends)
 	local, remote := p.buffers(mib)
@@ -118,7 +117,6 @@ func TestDataIsEncryptedUnlessBothSidesAgree(t *testing.T) {
 	}
 }
 
-// Scenario 30. newProxiedPair binds one address and advertises another.
 func TestAddresses(t *testing.T) {
 	taken := listenLoopback(t).Addr().String()
 	_, err := agent.New("late", agent.Config{Listen: taken})

@@ -33,7 +33,7 @@ func freeAddr(t testing.TB) string {
 	return l.Addr().String()
 }
 
-// newProxiedPair has its target bind one address and advertise another, as in scenario 30.
+// newProxiedPair has its target bind one address and advertise another.
 func newProxiedPair(t *testing.T, timeout time.Duration) (*pair, *proxy) {
 	config := agent.Config{Backends: []string{"tcp"}, Timeout: timeout}
 	us := newNode(t, "initiator", setup{Config: config})

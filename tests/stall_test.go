@@ -18,7 +18,6 @@ var brief = map[bool]time.Duration{false: time.Second, true: 8 * time.Second}[on
 // settle is long enough for something that should not happen to show itself.
 func settle() { time.Sleep(150 * time.Millisecond) }
 
-// Scenario 3.
 func TestOneLaneDelayedOrBroken(t *testing.T) {
 	p, x := newProxiedPair(t, 0)
 	local, remote := p.buffers(64 * mib)
@@ -46,7 +45,7 @@ func TestOneLaneDelayedOrBroken(t *testing.T) {
 	require.Empty(t, getNotifs.on(p.target, none{}))
 }
 
-// Scenario 5, and the same for a fence.
+// It covers a fence too.
 func TestStalledWriteCannotLandLater(t *testing.T) {
 	for name, held := range map[string]func(int) bool{"lanes": lanes, "everything": everything} {
 		for _, sentinel := range []error{xfer.ErrStale, xfer.ErrFenced} {
@@ -128,7 +127,6 @@ func TestSmallRequestPassesALargeOne(t *testing.T) {
 	})
 }
 
-// Scenario 20.
 func TestMutePeerDelaysNoOther(t *testing.T) {
 	p := newPair(t, route{backend: "tcp"}, withTimeout(2*brief))
 	local, remote := p.buffers(4 * kib)
@@ -176,7 +174,6 @@ var floodIdentical = command("flood", func(h *host, n int) (err error) {
 	return err
 })
 
-// Scenario 25.
 func TestUnreadNotifications(t *testing.T) {
 	eachRoute(t, []route{hostRoute, {backend: "tcp"}}, func(t *testing.T, r route) {
 		p := newPair(t, r)

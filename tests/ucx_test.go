@@ -65,7 +65,6 @@ func verbsPair(t *testing.T) *pair {
 	return join(t, ucxRoute, newNode(t, "initiator", setup{}), target)
 }
 
-// Scenario 29.
 func TestVerbsAreChosenBetweenHosts(t *testing.T) {
 	p := verbsPair(t)
 	local, remote := p.buffers(mib)

@@ -145,7 +145,7 @@ func NewIndexedPlan(op Op, local *Blocks, localIndices []int, remote *Blocks, re
 		return nil, err
 	}
 	if err = p.addBlocks(local, localIndices, remote, remoteIndices); err == nil {
-		err = p.CheckLive()
+		err = p.checkLive()
 	}
 	if err != nil {
 		p.Recycle()

@@ -143,8 +143,8 @@ func (p *Plan) addAcross(local, remote, n uint64, ls, rs []*memreg.Region) {
 	}
 }
 
-// CheckLive fails if one of the plan's regions has been deregistered.
-func (p *Plan) CheckLive() error {
+// checkLive fails if one of the plan's regions has been deregistered.
+func (p *Plan) checkLive() error {
 	for _, regions := range [2][]*memreg.Region{p.Local, p.Remote} {
 		for _, r := range regions {
 			if r.Gate.Closed() {

@@ -84,7 +84,6 @@ func TestEachArrivesOnceAcrossBrokenLinks(t *testing.T) {
 	}
 }
 
-// Scenario 25.
 func TestUnreadInboxPushesBack(t *testing.T) {
 	a, b := newEnd(), newEnd()
 	reconnect(false, a, b)

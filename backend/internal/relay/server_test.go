@@ -82,7 +82,6 @@ func frame(op xfer.Op, epoch uint32, gen uint64, segs ...xfer.Segment) []byte {
 	return append(b, bytes.Repeat([]byte{0xEE}, int(size)*int(op))...)
 }
 
-// Scenario 27.
 func TestOwnerChecksEveryRange(t *testing.T) {
 	o := newOwner(t)
 	live := o.regions[0].Addr
