@@ -16,6 +16,9 @@ func (s *session) OpenLane(ctx context.Context, name string, lane *backend.Lane)
 	if lane.TCP {
 		reply, err := s.dialLane(ctx, name, lane)
 		if err != nil {
+			// A lane can be the first to find that the peer has died. A fence of
+			// nothing lets the control link find out too, and so explain it.
+			_, _ = s.call(ctx, callFence, &call{})
 			err = fmt.Errorf("%w%s", err, advice)
 		}
 		return reply, err
@@ -113,7 +116,7 @@ func (s *session) serveLocalLane(c *call, files []*os.File) (*answer, error) {
 
 func (a *Agent) acceptLane(ctx context.Context, c *link.Conn, theirs *greeting) {
 	var s *session
-	if p := a.peers.withID(c.Peer); p != nil {
+	if p := a.peers.withID(c.Peer); p != nil && p.awaitLink(ctx) == nil { // the peer's end may be ready first
 		p.mu.Lock()
 		s = p.session
 		p.mu.Unlock()

@@ -107,6 +107,8 @@ func notJoined(ctx context.Context, missing []int) error {
 	return expired(ctx, "it has not joined; the missing ranks are %v", missing)
 }
 
+var errTwins = xfer.Errorf(xfer.ErrInvalid, "two processes have this rank")
+
 // host collects every member's metadata, and hands it all round.
 func (g *Group) host(ctx context.Context, addr string, own []byte) error {
 	if addr == "" {
@@ -138,9 +140,11 @@ func (g *Group) host(ctx context.Context, addr string, own []byte) error {
 			_ = g.agent.GenNotif(note.From, control{Failure: newFailure(hello.Rank, err)}.encode()) // it may be outside the group
 			return g.abort(hello.Rank, err)
 		case blobs[rank] != nil:
-			return g.abort(rank, xfer.Errorf(xfer.ErrInvalid, "two processes have this rank"))
+			return g.abort(rank, errTwins)
 		default:
-			if _, err := g.agent.LoadRemoteMD(hello.Blob); err != nil {
+			if _, err := g.agent.LoadRemoteMD(hello.Blob); errors.Is(err, xfer.ErrStale) { // a younger one has connected
+				return g.abort(rank, errTwins)
+			} else if err != nil {
 				return g.abort(rank, err)
 			}
 			blobs[rank], missing = hello.Blob, slices.DeleteFunc(missing, func(r int) bool { return r == rank })

@@ -79,7 +79,7 @@ func (w *workers) start(t *task) {
 
 	w.queue = append(w.queue, t)
 	w.queued.Store(true)
-	for ; w.started < wanted; w.started++ {
+	for ; w.started < maxWorkers; w.started++ {
 		w.running.Go(w.work)
 	}
 	for range wanted {
