@@ -60,7 +60,10 @@ func together(n int, f func(i int)) {
 
 // run makes a group, and calls f in each member.
 func run(t *testing.T, size int, config agent.Config, f func(*Group)) {
-	groups, addr := make([]*Group, size), freeAddr()
+	groups, addr := make([]*Group, size), "127.0.0.1:0" // fuzzing processes would race for a port chosen ahead
+	if size > 1 {
+		addr = freeAddr()
+	}
 	together(size, func(rank int) {
 		groups[rank] = must(Join(t.Context(), Config{Rank: rank, Size: size, Addr: addr, Agent: config}))
 		f(groups[rank])
