@@ -204,6 +204,8 @@ func (d *Driver) IpcExport(_ int, base uint64) (h cuda.IpcHandle, err error) {
 	if err != nil {
 		return h, err
 	}
+	d.mu.RLock() // freeing closes the file
+	defer d.mu.RUnlock()
 	self, err := os.Readlink("/proc/self") // our PID as that mount numbers it
 	binary.LittleEndian.PutUint64(h[:], m.Size)
 	copy(h[8:], fmt.Sprintf("/proc/%s/fd/%d", self, m.file.Fd()))
@@ -249,6 +251,8 @@ func (d *Driver) ExportChunk(_ int, addr uint64) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
+	d.mu.RLock() // freeing closes the file
+	defer d.mu.RUnlock()
 	return os.OpenFile(pathOf(m.file), os.O_RDWR, 0)
 }
 
