@@ -59,12 +59,11 @@ lint: $(GOLANGCI) $(VENV)/ready
 	CGO_ENABLED=0 go vet ./...
 
 # Real verbs, over Soft-RoCE in a guest. It needs Debian 12, micromamba and qemu-system-x86.
-# TestTargetIsStopped is left out: there a write after the target resumes sometimes times out, for no known reason.
 test-rdma: $(UCX_VERBS)
 	go test -c -o $(CACHE)/tests.test ./tests
 	scripts/rdma-guest.sh env LD_LIBRARY_PATH=$(UCX_VERBS)/lib UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 \
 		FERRY_TEST_UCX_TRANSPORT=rc_verbs/rxe0:1 FERRY_TIMEOUT=60s CI=true \
-		$(CACHE)/tests.test -test.short -test.v -test.timeout 25m -test.run 'TestVerbs|TestConformance/ucx,(DRAM-DRAM|VRAM-VRAM)$$|Test(TargetIsKilled|WriterIs)/ucx'
+		$(CACHE)/tests.test -test.short -test.v -test.timeout 25m -test.run 'TestVerbs|TestConformance/ucx,(DRAM-DRAM|VRAM-VRAM)$$|Test(TargetIs|WriterIs)/ucx'
 
 # The oldest UCX that ferry supports, which is Debian 12's. Over its own TCP it
 # aborts when a peer dies in mid-transfer, so the tests that kill one are left out.

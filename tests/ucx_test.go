@@ -88,3 +88,16 @@ func TestVerbsUnderALowLockedMemoryLimit(t *testing.T) {
 	require.True(t, path.Fallback)
 	assert.Contains(t, path.Reason, "the limit is 64 KiB: set `ulimit -l unlimited`")
 }
+
+// Completions that come while a worker goes to sleep must still wake it.
+func TestVerbsLoseNoCompletion(t *testing.T) {
+	p := verbsPair(t)
+	local, remote := p.buffers(256 * kib)
+	for _, op := range bothOps {
+		req := p.create(op, local, remote, whole(local))
+		for range 500 {
+			p.run(req)
+		}
+		requireMoved(op, local, remote, whole(local))
+	}
+}

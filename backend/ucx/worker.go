@@ -47,7 +47,6 @@ type worker struct {
 	busy    int // batches in flight
 	moved   time.Duration
 	parked  bool
-	stirred bool // there is news since the last step
 	reaping bool
 	gpu     *gpu.Device // once VRAM has been posted, UCX may need its context
 	err     error
@@ -130,7 +129,7 @@ func (w *worker) destroy(key ucp.Key) {
 }
 
 func (w *worker) rouse() {
-	if w.stirred = true; w.parked {
+	if w.parked {
 		w.parked = false
 		w.ucp.Signal()
 	}
@@ -182,9 +181,12 @@ func (w *worker) post(batch int) {
 	w.busy++
 }
 
-// step does what there is to do now, and returns the tasks that have ended.
-func (w *worker) step() (active bool, ended *task, err error) {
-	active, w.stirred, w.parked = w.ucp.Progress(), false, false
+// step does what there is to do now, and returns the tasks that have ended. With
+// arm set, it leaves the worker parked if there was nothing.
+func (w *worker) step(arm bool) (active bool, ended *task, err error) {
+	// Verbs raise no event for a completion that came before the arming, so the look comes after.
+	armed := arm && w.ucp.Arm()
+	active = w.ucp.Progress()
 	for i := 0; i < len(w.batches) && (w.busy > 0 || len(w.queue) > 0); i++ {
 		if t := w.batches[i]; t != nil {
 			done, batchErr := w.ucp.Ended(i)
@@ -205,33 +207,35 @@ func (w *worker) step() (active bool, ended *task, err error) {
 			active = true
 		}
 	}
+	w.parked = armed && !active
 	return active, ended, w.ucp.Failure()
 }
 
 func isAborted(t *task) bool { return t != nil && t.owner.Aborted() != nil }
 
 // advance is step with its locking and its consequences.
-func (w *worker) advance() (active bool) {
+func (w *worker) advance(arm bool) (active, parked, failed bool) {
 	var ended *task
 	var err error
 	w.mu.Lock()
 	switch {
 	case w.err != nil:
 	case w.gpu == nil:
-		active, ended, err = w.step()
+		active, ended, err = w.step(arm)
 	default:
-		active, ended, err = w.stepOnGPU()
+		active, ended, err = w.stepOnGPU(arm)
 	}
+	parked, failed = w.parked, w.err != nil || err != nil
 	w.mu.Unlock()
 	finish(ended)
 	if err != nil {
 		w.fail(err)
 	}
-	return active
+	return active, parked, failed
 }
 
-func (w *worker) stepOnGPU() (active bool, ended *task, err error) {
-	ctxErr := w.gpu.Driver.Within(w.gpu.Ordinal, func() { active, ended, err = w.step() })
+func (w *worker) stepOnGPU(arm bool) (active bool, ended *task, err error) {
+	ctxErr := w.gpu.Driver.Within(w.gpu.Ordinal, func() { active, ended, err = w.step(arm) })
 	return active, ended, cmp.Or(ctxErr, err)
 }
 
@@ -248,28 +252,20 @@ func finish(t *task) {
 func (w *worker) run() {
 	defer close(w.done)
 	raw, _ := w.ucp.Events.SyscallConn() // fails only for a nil file
-	advance := w.advance
+	busy := func() bool {
+		active, _, _ := w.advance(false)
+		return active
+	}
 	if err := raw.Read(func(uintptr) (failed bool) {
 		for parked := false; !parked && !failed; {
-			if !spin.Until(spin.Brief, advance) {
-				parked, failed = w.park()
+			if !spin.Until(spin.Brief, busy) {
+				_, parked, failed = w.advance(true)
 			}
 		}
 		return failed
 	}); err != nil {
 		w.fail(err)
 	}
-}
-
-// park arms the worker, unless something has been submitted since it last advanced.
-func (w *worker) park() (parked, failed bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.err != nil {
-		return false, true
-	}
-	w.parked = !w.stirred && w.ucp.Arm()
-	return w.parked, false
 }
 
 // reap is called when jobs have been aborted. Each ends once its batches have,
