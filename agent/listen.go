@@ -17,7 +17,7 @@ import (
 )
 
 // protocol numbers the messages between agents, which must match.
-const protocol = 1
+const protocol = 2
 
 // greeting is the first message each way on a connection.
 type greeting struct {

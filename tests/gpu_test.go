@@ -71,6 +71,25 @@ func TestOrdinaryHostMemoryOfThePeer(t *testing.T) {
 	}
 }
 
+func TestShortCopiesNeedNoHelpFromTheOwner(t *testing.T) {
+	p := newPair(t, route{backend: "nvlink", local: vram}, allBackends)
+	local, remote := p.buffers(mib)
+	p.move(xfer.Write, local, remote, []span{{0, 0, 1}})
+	p.target.stop()
+	var requests []*agent.Request
+	var all []span
+	for i := range uint64(50) { // more than can be in flight
+		spans := []span{{i * 16 * kib, i*20*kib + 1, 4 * kib}, {i*16*kib + 5*kib, i*20*kib + 9*kib, 3 + i}}
+		requests, all = append(requests, p.post(p.create(xfer.Write, local, remote, spans))), append(all, spans...)
+	}
+	for _, req := range requests {
+		require.NoError(t, req.Wait(deadline(t)))
+		assert.Equal(t, "process_vm_writev, staged through pinned host memory", req.Path().Mechanism)
+	}
+	p.target.resume()
+	requireMoved(xfer.Write, local, remote, all)
+}
+
 func TestKernelCopiesEveryAlignment(t *testing.T) {
 	p := newPair(t, gpuInProcess)
 	var spans []span

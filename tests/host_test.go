@@ -116,6 +116,22 @@ func TestCrossProcessCallsDenied(t *testing.T) {
 	}
 }
 
+func TestShortGPUCopyWithCrossProcessCallsDenied(t *testing.T) {
+	for _, late := range []bool{false, true} {
+		target, initiator := newNode(t, "target", setup{}), newNode(t, "initiator", setup{child: true})
+		local, remote := registered(initiator, allocArgs{Kind: vram, Size: 4 * kib}), registered(target, allocArgs{Size: 4 * kib})
+		if late {
+			assert.Contains(t, moveFrom(xfer.Read, local, remote, whole(local)).Mechanism, "process_vm_readv")
+		}
+		denyCrossProcessCalls.on(initiator, none{})
+		for _, op := range bothOps {
+			path := moveFrom(op, local, remote, whole(local))
+			assert.Equal(t, "staged copy through pinned host memory", path.Mechanism)
+			assert.False(t, path.Fallback)
+		}
+	}
+}
+
 var getPID = define("PID", func(*host, none) (int, error) { return os.Getpid(), nil })
 
 // mapAt gives two processes memory at one address, where a confusion of them would go unnoticed by the kernel.

@@ -22,11 +22,15 @@ func (d *direct) Applies(plan *xfer.Plan) bool {
 
 func (d *direct) Check(plan *xfer.Plan) error {
 	return gpu.Needs(plan, func(r *memreg.Region, _ bool, ordinal int) error {
-		if reach, err := d.conn.host.GPUs.Opened(ordinal).Reach(r); reach != nil || err != nil {
-			return err
-		}
-		return backend.ErrUnprepared
+		return checkReach(d.conn.host.GPUs.Opened(ordinal), r)
 	})
+}
+
+func checkReach(device *gpu.Device, r *memreg.Region) error {
+	if reach, err := device.Reach(r); reach != nil || err != nil {
+		return err
+	}
+	return backend.ErrUnprepared
 }
 
 func (d *direct) Prepare(ctx context.Context, plan *xfer.Plan) error {

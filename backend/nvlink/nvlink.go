@@ -24,6 +24,7 @@ const Name = "nvlink"
 const (
 	partLayout     = iota // how to map the region
 	partPin               // page-lock DRAM, for a transfer through a GPU window
+	partGuard             // for process_vm calls on DRAM
 	partFirstChunk        // plus i: the file of VMM chunk i
 )
 
@@ -38,6 +39,7 @@ func (n nvlink) Connect(peer *backend.Peer) backend.Conn {
 	bulk := relay.Shape{Lanes: relay.Lanes(8), Depth: 2, Chunk: 1 << 20} // a chunk takes PCIe longer than its launch
 	c := &conn{host: n.host, peer: peer, staged: staged{relay.NewSharedRoute(n.host, peer, Name, bulk)}}
 	c.window.conn = c
+	c.bounce = &bounce{host: n.host, process: share.Process{Peer: peer, Backend: Name, Part: partGuard}}
 	return c
 }
 
@@ -45,11 +47,13 @@ type conn struct {
 	host   *backend.Host
 	peer   *backend.Peer
 	window window
+	bounce *bounce
 	staged staged
+	guard  share.Guard
 }
 
 func (c *conn) Routes() []backend.Route {
-	return []backend.Route{&direct{conn: c}, &c.window, c.staged}
+	return []backend.Route{&direct{conn: c}, &c.window, c.bounce, c.staged}
 }
 
 func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
@@ -60,6 +64,8 @@ func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
 		return backend.Grant{Direct: true}, nil
 	case part == partLayout:
 		return share.Grant(r)
+	case part == partGuard:
+		return c.guard.Grant()
 	case part == partPin:
 		return backend.Grant{}, c.window.pin(r)
 	}
@@ -80,7 +86,9 @@ func (c *conn) Accept(lane *backend.Lane) (reply []byte, serve func(), err error
 
 func (c *conn) Close() {
 	c.window.close()
+	c.bounce.close()
 	c.staged.Close()
+	c.guard.Close()
 }
 
 // staged is the last resort: each side's GPU copies to or from shared host memory.

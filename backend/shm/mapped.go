@@ -49,7 +49,7 @@ func (m *mapped) Start(job *backend.Job) {
 		}
 		return into
 	}
-	if plan.Bytes <= 128<<10 && len(plan.Segments) <= 256 && len(plan.Remote) <= 16 {
+	if plan.Bytes <= minChunk && len(plan.Segments) <= 256 && len(plan.Remote) <= 16 {
 		var scratch [16]uint64
 		job.Finish(share.Copy(plan.Op, plan.Segments, deltas(scratch[:0])))
 		return

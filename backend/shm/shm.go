@@ -48,11 +48,12 @@ type conn struct {
 	*shm
 	peer   *backend.Peer
 	packed packed
-	guard  guard
+	guard  share.Guard
 }
 
 func (c *conn) Routes() []backend.Route {
-	return []backend.Route{&mapped{conn: c}, &crossProcess{conn: c}, c.packed}
+	across := &crossProcess{share.Process{Peer: c.peer, Backend: Name, Part: partGuard}, &c.workers}
+	return []backend.Route{&mapped{conn: c}, across, c.packed}
 }
 
 func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
@@ -63,7 +64,7 @@ func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
 	case part == partFile:
 		return share.Grant(r)
 	case part == partGuard:
-		return c.guard.grant()
+		return c.guard.Grant()
 	}
 	return backend.Grant{}, fmt.Errorf("nothing to grant for part %d of %v", part, r)
 }
@@ -74,7 +75,7 @@ func (c *conn) Accept(lane *backend.Lane) (reply []byte, serve func(), err error
 
 func (c *conn) Close() {
 	c.packed.Close()
-	c.guard.close()
+	c.guard.Close()
 }
 
 // packed also takes VRAM, for agents without the nvlink backend.

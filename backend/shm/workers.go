@@ -8,18 +8,12 @@ import (
 	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/share"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
-const (
-	minChunk, maxChunk = 128 << 10, 1 << 20
-	// tableSpan is what one page table maps. Threads that make process_vm calls
-	// within one span queue for its lock.
-	tableSpan = 2 << 20
-	// maxChunkSegs leaves room for the guard in one process_vm call.
-	maxChunkSegs = 1023
-)
+const minChunk, maxChunk = 128 << 10, 1 << 20
 
 // maxWorkers saturates the memory of the hosts measured.
 var maxWorkers = min(runtime.GOMAXPROCS(0), 12)
@@ -46,9 +40,13 @@ func taskOf(job *backend.Job, c copier) *task {
 		t = new(task)
 		job.Scratch = t
 	}
-	t.job, t.copier, t.err = job, c, nil
+	t.job, t.copier, t.err, t.cursor = job, c, nil, xfer.NewCursor(job.Plan.Segments)
+	t.chunk = min(maxChunk, max(minChunk, portionOf(job.Plan)&^4095))
 	return t
 }
+
+// portionOf gives each worker a few turns at a plan.
+func portionOf(plan *xfer.Plan) uint64 { return plan.Bytes / uint64(4*maxWorkers) }
 
 // workers copies chunks of the queued tasks in turn, so that a small request
 // does not wait for a large one. They start on first need.
@@ -65,13 +63,7 @@ type workers struct {
 
 func (w *workers) start(t *task) {
 	plan := t.job.Plan
-	t.cursor = xfer.NewCursor(plan.Segments)
-	share := plan.Bytes / uint64(4*maxWorkers)
-	t.chunk = min(maxChunk, max(minChunk, share&^4095))
-	if _, pins := t.copier.(*crossProcess); pins && share >= maxChunk {
-		t.chunk = min(2*tableSpan, max(tableSpan, share&^(tableSpan-1)))
-	}
-	wanted := min(maxWorkers, 1+max(int(plan.Bytes/t.chunk), len(plan.Segments)/maxChunkSegs))
+	wanted := min(maxWorkers, 1+max(int(plan.Bytes/t.chunk), len(plan.Segments)/share.ManySegments))
 	t.job.ExpectSoonIfShort()
 
 	w.mu.Lock()
@@ -88,7 +80,7 @@ func (w *workers) start(t *task) {
 }
 
 func (w *workers) work() {
-	segs := make([]xfer.Segment, maxChunkSegs)
+	segs := make([]xfer.Segment, share.ManySegments)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for !w.closed {

@@ -7,11 +7,9 @@ import (
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/relay"
-	"github.com/ferryxfer/ferry/backend/internal/staging"
 	"github.com/ferryxfer/ferry/internal/link"
 	"github.com/ferryxfer/ferry/internal/ucp"
 	"github.com/ferryxfer/ferry/internal/wire"
-	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -66,16 +64,10 @@ func (p *packed) Describe(plan *xfer.Plan) backend.Info {
 
 // newWindow returns registered memory for a lane.
 func (c *conn) newWindow(shape relay.Shape) (*relay.Window, error) {
-	release, err := c.host.Staging.Reserve(memreg.DRAM, shape.WindowSize())
+	r, err := c.host.Staging.NewWindow(shape.WindowSize())
 	if err != nil {
 		return nil, err
 	}
-	r, err := staging.NewBuffer(shape.WindowSize())
-	if err != nil {
-		release()
-		return nil, err
-	}
-	r.Keep(c.host, true, release)
 	if _, err := c.register(r); err != nil {
 		r.Forget()
 		return nil, err

@@ -1,5 +1,5 @@
 // Package share holds what the backends for one host have in common: mapping a
-// peer's Alloc memory, and copying within this process's address space.
+// peer's Alloc memory, and copying within this address space or into the peer's.
 package share
 
 import (

@@ -91,6 +91,21 @@ func (p *Pool) Reserve(kind memreg.Kind, n uint64) (release func(), err error) {
 	}, nil
 }
 
+// NewWindow is NewBuffer, on the account of the windows until it is forgotten.
+func (p *Pool) NewWindow(n uint64) (*memreg.Region, error) {
+	release, err := p.Reserve(memreg.DRAM, n)
+	if err != nil {
+		return nil, err
+	}
+	r, err := NewBuffer(n)
+	if err != nil {
+		release()
+		return nil, err
+	}
+	r.Keep(p, true, release)
+	return r, nil
+}
+
 // Close frees the buffers, all of which must have been returned.
 func (p *Pool) Close() {
 	for _, r := range p.free {
