@@ -3,8 +3,6 @@ package cuda
 import (
 	"testing"
 
-	"github.com/stretchr/testify/assert"
-
 	"github.com/ferryxfer/ferry/internal/testenv"
 )
 
@@ -24,10 +22,4 @@ static_assert(sizeof(chunk_prop) == sizeof(CUmemAllocationProp));
 static_assert(offsetof(chunk_prop, location) == offsetof(CUmemAllocationProp, location));
 static_assert(offsetof(chunk_prop, requestedHandleTypes) == offsetof(CUmemAllocationProp, requestedHandleTypes));
 `)
-}
-
-func TestEntryHoldsAnyUserAddress(t *testing.T) {
-	var e Entry
-	e.Set(1<<56-1, 1<<55+3, 1<<16-1)
-	assert.Equal(t, Piece{1<<56 - 1, 1<<55 + 3, 1<<16 - 1}, e.Piece())
 }

@@ -146,11 +146,20 @@ type Piece struct{ Src, Dst, Len uint64 }
 // bits at most, so it fits one 16-byte read over PCIe.
 type Entry struct{ x, y uint64 }
 
-// Set packs a piece.
-func (e *Entry) Set(src, dst, n uint64) { e.x, e.y = src<<8|n>>8, dst<<8|n&255 }
+// Set packs a piece, in few instructions. N's low byte tops x. All of n is added
+// into y, where that byte can be taken out again.
+func (e *Entry) Set(local, remote, n uint64) { e.x, e.y = local+n<<56, remote+n<<48 }
 
-// Piece unpacks the entry.
-func (e *Entry) Piece() Piece { return Piece{e.x >> 8, e.y >> 8, e.x&255<<8 | e.y&255} }
+// Piece unpacks the entry, as the kernel does.
+func (e *Entry) Piece(inward bool) Piece {
+	low := e.x >> 56
+	y := e.y - low<<48
+	local, remote, n := e.x<<8>>8, y<<8>>8, y>>56<<8|low
+	if inward {
+		return Piece{remote, local, n}
+	}
+	return Piece{local, remote, n}
+}
 
 // Args is the kernel's argument; kernel/gather.cu explains the fields.
 type Args struct {
@@ -160,6 +169,7 @@ type Args struct {
 	Arrived, Flag uint64
 	Seq           uint32
 	Count, Team   uint32
+	Inward        bool
 }
 
 // Threads is the size of the kernel's thread blocks.

@@ -196,7 +196,7 @@ func (q *queue) issue(t *task) bool {
 			return false
 		}
 		listed = t.takeList(list, grain)
-		q.args.List = uint64(uintptr(unsafe.Pointer(&list[0])))
+		q.args.List, q.args.Inward = uint64(uintptr(unsafe.Pointer(&list[0]))), !t.write
 		err = q.launch(listed, teamFor(listed, before-t.left), blocks, seq)
 	}
 	if err != nil {

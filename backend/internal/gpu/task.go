@@ -28,19 +28,23 @@ type task struct {
 	next      *task
 }
 
-// takeCopy takes n bytes of the first segment.
-func (t *task) takeCopy(n uint64) cuda.Copy {
+// take removes n bytes of the first segment, and returns their addresses in this process.
+func (t *task) take(n uint64) (local, remote uint64) {
 	s := &t.rest[0]
-	reach := t.reaches[s.R]
-	c := cuda.Copy{
-		Piece: cuda.Piece{Src: s.Local + t.skip, Dst: s.Remote + reach.Delta + t.skip, Len: n},
-		Peer:  reach.Peer, SrcDevice: t.device.Ordinal, DstDevice: reach.Ordinal,
-	}
-	if !t.write {
-		c.Src, c.Dst, c.SrcDevice, c.DstDevice = c.Dst, c.Src, c.DstDevice, c.SrcDevice
-	}
+	local, remote = s.Local+t.skip, s.Remote+t.deltas[s.R]+t.skip
 	if t.skip, t.left = t.skip+n, t.left-n; t.skip == s.Len {
 		t.rest, t.skip = t.rest[1:], 0
+	}
+	return local, remote
+}
+
+// takeCopy is take, for a copy of its own.
+func (t *task) takeCopy(n uint64) cuda.Copy {
+	reach := t.reaches[t.rest[0].R]
+	c := cuda.Copy{Peer: reach.Peer, SrcDevice: t.device.Ordinal, DstDevice: reach.Ordinal}
+	c.Src, c.Dst = t.take(n)
+	if c.Len = n; !t.write {
+		c.Src, c.Dst, c.SrcDevice, c.DstDevice = c.Dst, c.Src, c.DstDevice, c.SrcDevice
 	}
 	return c
 }
@@ -52,13 +56,14 @@ func (t *task) takeList(list []cuda.Entry, grain uint64) (n int) {
 		if first := t.rest[0].Len - t.skip; t.seamless && first >= t.link.bulk {
 			break
 		} else if first > grain || t.skip > 0 {
-			c := t.takeCopy(min(first, grain*uint64(len(list)-n)))
-			for at := uint64(0); at < c.Len; at, n = at+grain, n+1 {
-				list[n].Set(c.Src+at, c.Dst+at, min(grain, c.Len-at))
+			size := min(first, grain*uint64(len(list)-n))
+			local, remote := t.take(size)
+			for at := uint64(0); at < size; at, n = at+grain, n+1 {
+				list[n].Set(local+at, remote+at, min(grain, size-at))
 			}
 			continue
 		}
-		count, size := listShort(list[n:], t.rest, grain, t.deltas, t.write)
+		count, size := listShort(list[n:], t.rest, grain, t.deltas)
 		n, t.rest, t.left = n+count, t.rest[count:], t.left-size
 	}
 	return n
@@ -68,18 +73,19 @@ func (t *task) takeList(list []cuda.Entry, grain uint64) (n int) {
 // number and size. It is apart so that its state stays in registers.
 //
 //go:noinline
-func listShort(list []cuda.Entry, segs []xfer.Segment, grain uint64, deltas []uint64, write bool) (n int, size uint64) {
+func listShort(list []cuda.Entry, segs []xfer.Segment, grain uint64, deltas []uint64) (n int, size uint64) {
 	segs = segs[:min(len(segs), len(list))]
-	for list = list[:len(segs)]; n < len(segs) && segs[n].Len <= grain; n++ {
-		s := &segs[n]
-		if remote := s.Remote + deltas[s.R]; write {
-			list[n].Set(s.Local, remote, s.Len)
-		} else {
-			list[n].Set(remote, s.Local, s.Len)
+	list = list[:len(segs)]
+	for i := range segs {
+		s := &segs[i]
+		length := s.Len
+		if length > grain {
+			return i, size
 		}
-		size += s.Len
+		size += length
+		list[i].Set(s.Local, s.Remote+deltas[s.R], length)
 	}
-	return n, size
+	return len(segs), size
 }
 
 type taskList struct{ first, last *task }

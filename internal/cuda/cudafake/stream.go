@@ -119,7 +119,7 @@ func (d *Driver) Gather(s cuda.Stream, blocks int, args *cuda.Args) error {
 			at := (i - 1) * a.Grain
 			p := cuda.Piece{Src: a.Whole.Src + at, Dst: a.Whole.Dst + at, Len: min(a.Grain, a.Whole.Len-at)}
 			if a.List != 0 {
-				p = (*cuda.Entry)(hostmem.Pointer(a.List + (i-1)*uint64(unsafe.Sizeof(cuda.Entry{})))).Piece()
+				p = (*cuda.Entry)(hostmem.Pointer(a.List + (i-1)*uint64(unsafe.Sizeof(cuda.Entry{})))).Piece(a.Inward)
 			}
 			if err := d.move(s.Device, p, false); err != nil {
 				return err

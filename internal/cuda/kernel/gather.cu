@@ -16,6 +16,7 @@ struct Args {
   unsigned seq;
   unsigned count;          // pieces
   unsigned team;           // threads to a piece: 8, 16 or 32
+  bool inward;             // the list's pieces go from remote to local
 };
 
 constexpr int kThreads = 512;
@@ -23,7 +24,8 @@ constexpr int kThreads = 512;
 __device__ Piece piece(const Args &a, unsigned i) {
   if (a.list) {
     ulonglong2 e = a.list[i];
-    return {e.x >> 8, e.y >> 8, (e.x & 255) << 8 | (e.y & 255)};
+    uint64_t low = e.x >> 56, y = e.y - (low << 48), local = e.x << 8 >> 8, remote = y << 8 >> 8;
+    return {a.inward ? remote : local, a.inward ? local : remote, y >> 56 << 8 | low};
   }
   uint64_t at = i * a.grain;
   return {a.whole.src + at, a.whole.dst + at, min(a.grain, a.whole.len - at)};
@@ -75,20 +77,23 @@ __device__ void copy(const Piece &p, unsigned lane, unsigned team) {
   }
 }
 
+// A block takes one piece for each of its teams at a time, so that it reads the
+// list in whole lines, and all blocks stay at about the same place in it.
 extern "C" __global__ void __launch_bounds__(kThreads) ferry_gather(const Args a) {
-  unsigned teams = gridDim.x * blockDim.x / a.team;
-  unsigned i = (blockIdx.x * blockDim.x + threadIdx.x) / a.team;
+  __shared__ Piece pieces[kThreads / 8];
+  unsigned teams = kThreads / a.team, first = blockIdx.x * teams, t = threadIdx.x;
   Piece next;
-  if (i < a.count) next = piece(a, i);
-  while (i < a.count) {
-    Piece now = next;
-    i += teams;
-    if (i < a.count) next = piece(a, i); // crosses PCIe while `now` is copied
-    copy(now, threadIdx.x % a.team, a.team);
+  if (t < teams && first + t < a.count) next = piece(a, first + t);
+  while (first < a.count) {
+    bool has_piece = first + t / a.team < a.count;
+    if (t < teams) pieces[t] = next;
+    __syncthreads();
+    first += gridDim.x * teams;
+    if (t < teams && first + t < a.count) next = piece(a, first + t); // crosses PCIe during the copy
+    if (has_piece) copy(pieces[t / a.team], t % a.team, a.team);
+    __syncthreads();
   }
-
-  __syncthreads();
-  if (threadIdx.x != 0) return;
+  if (t != 0) return;
   __threadfence_system();
   if (gridDim.x == 1 || atomicInc(a.arrived, gridDim.x - 1) == gridDim.x - 1) *a.flag = a.seq;
 }
