@@ -19,6 +19,7 @@ const (
 	callRevoke        // owner to initiator: let go of these regions
 	callFence         // owner to initiator: end your earlier requests
 	callFile          // either way: send a file that ShareFile was given
+	callPing          // either way: answer
 )
 
 // call is the body of every call, each of which uses some of the fields.
@@ -97,8 +98,10 @@ func (s *session) serve(f link.Frame) (*answer, error) {
 	if err := wire.Unmarshal(f.Body, &c); err != nil {
 		return nil, s.broken(err)
 	}
-	// These two are never refused, and their answer is a promise that we have stopped.
+	// These are never refused. The answer to the last two is a promise that we have stopped.
 	switch view := &s.peer.view; f.Method {
+	case callPing:
+		return &answer{}, nil
 	case callRevoke:
 		view.release(view.retire(c.Gens))
 		return &answer{}, nil

@@ -8,7 +8,7 @@ import (
 )
 
 // Methods is the number of methods that a link can carry.
-const Methods = 5
+const Methods = 6
 
 // maxCalls bounds the unanswered calls of each method. Methods do not share
 // the bound, because a call of one may be waiting for a call of another.
