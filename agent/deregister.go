@@ -16,7 +16,8 @@ import (
 
 // departure is a set of regions on their way out.
 type departure struct {
-	done chan struct{}
+	done     chan struct{}
+	needless bool // nothing had hold of the regions, so it was done at once
 
 	mu      sync.Mutex
 	holders map[*session]struct{} // empty while local transfers drain
@@ -42,15 +43,8 @@ func (a *Agent) deregister(ctx context.Context, list memreg.List) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := a.bounded(ctx, a.config.Timeout)
-	defer cancel()
-	for _, d := range departures {
-		if d == nil {
-			continue
-		}
-		if err = d.wait(ctx); err != nil {
-			break
-		}
+	if slices.ContainsFunc(departures, func(d *departure) bool { return d != nil && !d.needless }) {
+		err = a.awaitDepartures(ctx, departures)
 	}
 	m := &a.memory
 	m.mu.Lock()
@@ -60,6 +54,17 @@ func (a *Agent) deregister(ctx context.Context, list memreg.List) error {
 			m.leaving[key] = d
 		} else {
 			delete(m.leaving, key)
+		}
+	}
+	return err
+}
+
+func (a *Agent) awaitDepartures(ctx context.Context, departures []*departure) (err error) {
+	ctx, cancel := a.bounded(ctx, a.config.Timeout)
+	defer cancel()
+	for _, d := range departures {
+		if d != nil && err == nil {
+			err = d.wait(ctx)
 		}
 	}
 	return err
@@ -118,12 +123,22 @@ func (a *Agent) dismiss(d *departure, removed []*memreg.Region) {
 	if self != nil {
 		mirrors = self.retire(gens)
 	}
+	if d.needless = len(mirrors) == 0 && a.unheld(removed, gens); d.needless {
+		close(d.done)
+		return
+	}
 	a.background.Go(func() {
 		if self != nil {
 			self.release(mirrors)
 		}
 		a.depart(d, removed, gens)
 	})
+}
+
+// unheld reports whether no transfer, backend or peer has hold of regions whose gates are closed.
+func (a *Agent) unheld(regions []*memreg.Region, gens []uint64) bool {
+	return !slices.ContainsFunc(regions, (*memreg.Region).InUse) &&
+		!slices.ContainsFunc(a.peers.sessions(), func(s *session) bool { return s.leasesAny(gens) })
 }
 
 // depart waits for every transfer to leave the regions, and then frees what the backends keep for them.

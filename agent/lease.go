@@ -169,6 +169,15 @@ func (s *session) Own(gens []uint64, regions []*memreg.Region) ([]*memreg.Region
 	return s.peer.agent.memory.lookup(gens, regions)
 }
 
+func (s *session) leasesAny(gens []uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.leases) > 0 && slices.ContainsFunc(gens, func(gen uint64) bool {
+		_, leased := s.leases[gen]
+		return leased
+	})
+}
+
 // endLeases returns those of gens that the peer has leased, and how many it can touch unaided.
 func (s *session) endLeases(gens []uint64) (leased []uint64, direct int) {
 	s.mu.Lock()

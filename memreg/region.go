@@ -70,6 +70,15 @@ func (r *Region) Keep(key, value any, release func()) {
 	r.kept.Store(&kept)
 }
 
+// InUse reports whether something is inside the gate, or Forget has something to release.
+func (r *Region) InUse() bool {
+	if r.Gate.Occupied() {
+		return true
+	}
+	kept := r.kept.Load() // second, since only those inside add to it
+	return kept != nil && slices.ContainsFunc(*kept, func(k keepsake) bool { return k.release != nil })
+}
+
 // Forget releases all that is kept, newest first. No transfer may be using the region.
 func (r *Region) Forget() {
 	r.mu.Lock()

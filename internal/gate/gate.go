@@ -3,7 +3,6 @@
 package gate
 
 import (
-	"context"
 	"sync/atomic"
 	"time"
 )
@@ -35,21 +34,14 @@ func (g *Gate) Close() { g.state.Or(closed) }
 // Closed reports whether Close has been called.
 func (g *Gate) Closed() bool { return g.state.Load()&closed != 0 }
 
-// Drain waits until nobody is inside. It polls, which keeps Leave to one
-// instruction on the transfer path.
-func (g *Gate) Drain(ctx context.Context) error {
-	for nap := 20 * time.Microsecond; g.state.Load()&^closed != 0; nap = min(2*nap, 20*time.Millisecond) {
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(nap):
-		}
-	}
-	return nil
-}
+// Occupied reports whether somebody is inside.
+func (g *Gate) Occupied() bool { return g.state.Load()&^closed != 0 }
 
-// Shut closes the gate and waits, without a deadline, until nobody is inside.
+// Shut closes the gate and waits until nobody is inside. It polls, which keeps
+// Leave to one instruction on the transfer path.
 func (g *Gate) Shut() {
 	g.Close()
-	_ = g.Drain(context.Background()) // fails only when the context ends
+	for nap := 20 * time.Microsecond; g.Occupied(); nap = min(2*nap, 20*time.Millisecond) {
+		time.Sleep(nap)
+	}
 }
