@@ -256,8 +256,11 @@ func (w *worker) run() {
 		active, _, _ := w.advance(false)
 		return active
 	}
+	var lookout spin.Lookout
 	if err := raw.Read(func(uintptr) (failed bool) {
+		lookout.Woken()
 		for parked := false; !parked && !failed; {
+			lookout.Relieve(spin.Patience)
 			if !spin.Until(spin.Brief, busy) {
 				_, parked, failed = w.advance(true)
 			}

@@ -16,15 +16,19 @@ import (
 type Reader struct {
 	// Spin is how long Read polls.
 	Spin time.Duration
+	// Bulk means that the caller works long on what it reads, rather than answer at once.
+	Bulk bool
 
-	raw   syscall.RawConn
-	tcp   bool
-	muted bool
+	raw     syscall.RawConn
+	tcp     bool
+	muted   bool
+	lookout spin.Lookout
 	// The state of the read in progress, so that reading allocates nothing.
 	dst     []byte
 	n       int
 	err     error
 	spun    bool
+	parked  bool
 	attempt func(fd uintptr) bool
 }
 
@@ -37,8 +41,17 @@ func NewReader(c *Conn) *Reader {
 }
 
 func (r *Reader) Read(b []byte) (int, error) {
-	r.dst, r.spun = b, r.Spin == 0
-	switch err := r.raw.Read(r.attempt); {
+	r.dst, r.spun, r.parked = b, r.Spin == 0, false
+	err := r.raw.Read(r.attempt)
+	if r.parked {
+		r.lookout.Woken()
+	}
+	if r.Bulk {
+		r.lookout.Relieve(0)
+	} else {
+		r.lookout.Relieve(spin.Patience)
+	}
+	switch {
 	case err != nil:
 		return 0, err
 	case r.err != nil:
@@ -65,6 +78,7 @@ func (r *Reader) try(fd uintptr) bool {
 		}
 	}
 	r.mute(fd, false)
+	r.parked = true
 	return false
 }
 
