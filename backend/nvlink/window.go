@@ -28,21 +28,21 @@ type window struct {
 	conn *conn
 
 	mu     sync.Mutex
-	groups map[int]*relay.Group // by our GPU
+	groups map[windowKey]*relay.Group
 
 	peerGPU atomic.Pointer[gpu.Device] // as owner: the GPU of the peer's latest window
 }
 
-var windowShape = relay.Shape{
-	Lanes: 2, Depth: 2, Chunk: 32 << 20, Spin: 500 * time.Microsecond,
-	// Kernels of two processes take turns on a GPU, at some 300 µs a turn, so a
-	// list wants few chunks. Copy engines overlap, so one piece wants short ones.
-	Cut: func(plan *xfer.Plan) uint64 {
-		if gpu.PCIe.UsesKernel(plan) {
-			return plan.Bytes
-		}
-		return 8 << 20
-	},
+// Kernels of two processes take turns on a GPU, at some 300 µs a turn, so a list
+// wants few chunks. Copy engines overlap, so long pieces want short ones.
+var (
+	listShape  = relay.Shape{Lanes: 1, Depth: 2, Chunk: 64 << 20, Spin: 500 * time.Microsecond}
+	pieceShape = relay.Shape{Lanes: 2, Depth: 2, Chunk: 8 << 20, Spin: 500 * time.Microsecond}
+)
+
+type windowKey struct {
+	ordinal int // of our GPU
+	shape   *relay.Shape
 }
 
 // windowSpec extends relay.Shape, which opens a lane through host memory.
@@ -61,17 +61,21 @@ func (w *window) Applies(plan *xfer.Plan) bool {
 func (w *window) group(plan *xfer.Plan) *relay.Group {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	ordinal := plan.Local[0].Device
-	if w.groups[ordinal] == nil {
+	key := windowKey{plan.Local[0].Device, &pieceShape}
+	if gpu.PCIe.UsesKernel(plan) {
+		key.shape = &listShape
+	}
+	if w.groups[key] == nil {
 		if w.groups == nil {
-			w.groups = map[int]*relay.Group{}
+			w.groups = map[windowKey]*relay.Group{}
 		}
-		w.groups[ordinal] = relay.NewGroup(w.conn.host, w.conn.peer, windowShape,
+		device := w.conn.host.GPUs.Opened(key.ordinal)
+		w.groups[key] = relay.NewGroup(w.conn.host, w.conn.peer, *key.shape,
 			func(ctx context.Context, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
-				return w.open(ctx, w.conn.host.GPUs.Opened(ordinal), shape)
+				return w.open(ctx, device, shape)
 			})
 	}
-	return w.groups[ordinal]
+	return w.groups[key]
 }
 
 func (w *window) Check(plan *xfer.Plan) error {
