@@ -56,10 +56,12 @@ func (t *task) takeList(list []cuda.Entry, grain uint64) (n int) {
 		if first := t.rest[0].Len - t.skip; t.seamless && first >= t.link.bulk {
 			break
 		} else if first > grain || t.skip > 0 {
-			size := min(first, grain*uint64(len(list)-n))
+			// Pieces are of equal length, as a block of the kernel waits for its longest.
+			piece := (first-1)/((first-1)/grain+1)&^255 + 256
+			size := min(first, piece*uint64(len(list)-n))
 			local, remote := t.take(size)
-			for at := uint64(0); at < size; at, n = at+grain, n+1 {
-				list[n].Set(local+at, remote+at, min(grain, size-at))
+			for at := uint64(0); at < size; at, n = at+piece, n+1 {
+				list[n].Set(local+at, remote+at, min(piece, size-at))
 			}
 			continue
 		}

@@ -19,7 +19,7 @@ struct Args {
   bool inward;             // the list's pieces go from remote to local
 };
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 512, kDepth = 8;
 
 __device__ Piece piece(const Args &a, unsigned i) {
   if (a.list) {
@@ -42,7 +42,7 @@ __device__ ulonglong2 shifted(const ulonglong2 *p, unsigned shift) {
 
 // Stores `words` 16-byte words. Each thread has kDepth loads in flight, which
 // lets a few SMs fill a link.
-template <int kDepth, class Load>
+template <class Load>
 __device__ void stream(ulonglong2 *dst, unsigned words, unsigned lane, unsigned team, Load load) {
   for (unsigned i = lane; i < words; i += kDepth * team) {
     ulonglong2 v[kDepth];
@@ -68,8 +68,8 @@ __device__ void copy(const Piece &p, unsigned lane, unsigned team) {
 
   auto *from = reinterpret_cast<const ulonglong2 *>(src + head - shift);
   auto *to = reinterpret_cast<ulonglong2 *>(dst + head);
-  if (shift == 0) stream<8>(to, words, lane, team, [=](unsigned i) { return from[i]; });
-  else stream<4>(to, words, lane, team, [=](unsigned i) { return shifted(from + i, shift); });
+  if (shift == 0) stream(to, words, lane, team, [=](unsigned i) { return from[i]; });
+  else stream(to, words, lane, team, [=](unsigned i) { return shifted(from + i, shift); });
 
   for (unsigned i = lane; i < len - 16 * words; i += team) {
     unsigned at = i < head ? i : i + 16 * words;
