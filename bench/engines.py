@@ -6,6 +6,7 @@ import importlib.util
 import shutil
 import subprocess
 import tempfile
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -89,8 +90,10 @@ class Nixl:
         self.label = "ferry Python" if setting.engine == "ferry" else "NIXL"
         # NIXL is quickest without a progress thread, if the target polls.
         self.polls = setting.engine == "nixl" and "num_threads" not in setting.params
+        began = time.perf_counter()
         self.agent = api.nixl_agent(str(uuid.uuid4()), api.nixl_agent_config(not self.polls, backends=[]))
         self.agent.create_backend("UCX", setting.params)
+        self.start_up = time.perf_counter() - began
 
     def register(self, kind: str, regions: Array) -> None:
         self.registered = self.agent.register_memory(regions, kind.upper())
@@ -101,10 +104,11 @@ class Nixl:
     def card(self) -> bytes:
         return bytes(self.agent.get_agent_metadata())
 
-    def meet(self, card: bytes, known: Any) -> Any:
-        if known:
-            self.agent.remove_remote_agent(known)
+    def meet(self, card: bytes) -> Any:
         return self.agent.add_remote_agent(card)
+
+    def forget(self, name: Any) -> None:
+        self.agent.remove_remote_agent(name)
 
     def poll(self) -> None:
         self.agent.get_new_notifs()
@@ -187,7 +191,9 @@ class Mooncake:
 
     def __init__(self, setting: Setting) -> None:
         self.engine = importlib.import_module("mooncake.engine").TransferEngine()
+        began = time.perf_counter()
         self.check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", setting.name, ""))
+        self.start_up = time.perf_counter() - began
 
     @staticmethod
     def check(code: int) -> None:
@@ -204,8 +210,11 @@ class Mooncake:
     def card(self) -> bytes:
         return f"127.0.0.1:{self.engine.get_rpc_port()}".encode()
 
-    def meet(self, card: bytes, known: Any) -> Any:
+    def meet(self, card: bytes) -> Any:
         return card.decode()
+
+    def forget(self, name: Any) -> None:
+        pass
 
     def poll(self) -> None:
         pass

@@ -95,13 +95,16 @@ class Side:
 
     def register(self, shape: Shape) -> tuple[int, bytes]:
         """Returns the pool's address and the engine's metadata."""
-        if self.regions != shape.regions:
-            if self.regions:
-                self.engine.deregister()
+        if not self.regions:
             each = self.size if shape.regions == 1 else shape.slots * shape.pitch // shape.regions
             self.engine.register(self.kind, rows(self.base, shape.regions, each, each))
             self.regions = shape.regions
         return self.base, self.engine.card()
+
+    def deregister(self) -> None:
+        if self.regions:
+            self.engine.deregister()
+        self.regions = 0
 
     def fill(self, seed: int, size: int) -> None:
         data = pattern(seed, size)
@@ -181,27 +184,30 @@ class Run:
         self.targets: list[Any] = [] if route.one_process else [Remote(setting, route, size)]
         self.us = Side(setting, route, route.local, size)
         self.targets = self.targets or [Side(setting, route, route.remote, size)]
-        self.cards: dict[int, tuple[bytes, Any]] = {}
+        self.met: list[tuple[int, Any]] = []  # the address and the name of each target
         self.seed = 0
 
-    def meet(self, shape: Shape) -> list[tuple[int, Any]]:
-        """Returns the address and the name of each target."""
+    def meet(self, shape: Shape) -> float:
+        """Returns the seconds that it took to register and to load metadata, if any was needed."""
         while len(self.targets) < shape.peers:
             self.targets.append(Remote(self.setting, self.route, self.size))
-        self.us.register(shape)
-        met = []
-        for i, target in enumerate(self.targets[: shape.peers]):
+            self.targets[-1].cpu()  # this waits for it to start
+        if self.us.regions != shape.regions:
+            while self.met:
+                self.us.engine.forget(self.met.pop()[1])
+            for side in [self.us, *self.targets]:
+                side.deregister()
+        began = time.perf_counter()
+        if not self.met:
+            self.us.register(shape)
+        for target in self.targets[len(self.met) : shape.peers]:
             base, card = target.register(shape)
-            known, name = self.cards.get(i, (b"", None))
-            if card != known:
-                self.cards[i] = card, (name := self.us.engine.meet(card, name))
-            met.append((base, name))
-        return met
+            self.met.append((base, self.us.engine.meet(card)))
+        return time.perf_counter() - began
 
     def case(self, shape: Shape, op: str, seconds: float) -> Iterator[dict[str, Any]]:
-        began, fresh = time.perf_counter(), self.us.regions != shape.regions
-        met, engine, rng = self.meet(shape), self.us.engine, np.random.default_rng(1)
-        set_up = time.perf_counter() - began
+        fresh = self.us.regions != shape.regions
+        set_up, engine, rng = self.meet(shape), self.us.engine, np.random.default_rng(1)
         targets = self.targets[: shape.peers]
         picks = [rng.permutation(shape.slots)[: shape.count] for _ in range(2)]
         lengths = rng.integers(1, shape.size + 1, shape.count) if shape.ragged else np.full(shape.count, shape.size)
@@ -210,7 +216,7 @@ class Run:
         engine.overlapping = len(parts) > 1
         starts: list[Start] = []
         for i, part in enumerate(parts):
-            base, name = met[i % shape.peers]
+            base, name = self.met[i % shape.peers]
             pools = [
                 rows(at, shape.slots, shape.pitch, shape.size)
                 for at in (self.us.base + shape.skew, base + 2 * shape.skew)
@@ -253,6 +259,8 @@ class Run:
             yield {"engine": engine.label, "op": "register and load", "p50_us": set_up * 1e6}
         if self.seed == 2:
             yield {"engine": engine.label, "op": "first transfer", "p50_us": first / 1e3}
+            whole = (engine.start_up + set_up) * 1e6 + first / 1e3
+            yield {"engine": engine.label, "op": "new agent to first transfer", "p50_us": whole}
         yield {"engine": engine.label, "op": op, **sample(once, seconds, int(lengths.sum()), cpu)}
         if shape.plain and (in_c := engine.from_c()):
             yield {"engine": "ferry C", "op": op, **sample(in_c, seconds, int(lengths.sum()), cpu)}
