@@ -119,6 +119,13 @@ func preparedLists(p *pair) {
 		require.LessOrEqual(p.t, telemetry.Post, telemetry.Duration)
 		require.Positive(p.t, must(p.EstimateXferCost(deadline(p.t), req)))
 	}
+
+	req := must(p.MakeXferReq(xfer.Write, ours, []int{1}, theirs, []int{2}))
+	p.ReleaseDlist(theirs)
+	_, err := p.MakeXferReq(xfer.Write, ours, []int{1}, theirs, []int{2})
+	requireTyped(p.t, err, xfer.ErrInvalid, "released")
+	p.run(req)
+	requireMoved(xfer.Write, local, remote, []span{{block, 2 * block, block}})
 }
 
 // views allocates plain memory on each side and registers the given parts of it.

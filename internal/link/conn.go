@@ -26,8 +26,8 @@ type Conn struct {
 	under transport
 }
 
-// NewConn wraps a socket that needs no handshake, having come over a control link.
-func NewConn(sock net.Conn) *Conn {
+// newConn wraps a socket that needs no handshake, having come over a control link.
+func newConn(sock net.Conn) *Conn {
 	return &Conn{Sock: sock, under: transport{Conn: sock, r: &recordReader{r: sock}, w: sock}}
 }
 
@@ -179,7 +179,7 @@ func FileConn(f *os.File) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return NewConn(sock), nil
+	return newConn(sock), nil
 }
 
 // Dup returns a copy of f to send.

@@ -31,12 +31,12 @@ func (id *Identity) Dial(ctx context.Context, network, addr string, t Target) (*
 	return c, nil
 }
 
-// DialErrors holds the failure of each address that DialAny tried, likeliest first.
-type DialErrors []error
+// dialErrors holds the failure of each address that DialAny tried, likeliest first.
+type dialErrors []error
 
-func (e DialErrors) Unwrap() []error { return e }
+func (e dialErrors) Unwrap() []error { return e }
 
-func (e DialErrors) Error() string {
+func (e dialErrors) Error() string {
 	const shown = 3
 	var parts []string
 	for _, err := range e[:min(len(e), shown)] {
@@ -57,7 +57,7 @@ func (id *Identity) DialAny(ctx context.Context, addrs []string, t Target) (*Con
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	errs := make(DialErrors, len(addrs))
+	errs := make(dialErrors, len(addrs))
 	results := make(chan *Conn, len(addrs))
 	var winner *Conn
 	for started, ended, wave := 0, 0, 1; ended < started || winner == nil && started < len(addrs); {

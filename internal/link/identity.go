@@ -77,7 +77,7 @@ func (id *Identity) config(c *Conn, want *ID) *tls.Config {
 
 // Client authenticates to the agent want over sock, which it closes on failure.
 func (id *Identity) Client(ctx context.Context, sock net.Conn, want ID, token Token) (*Conn, error) {
-	c := NewConn(sock)
+	c := newConn(sock)
 	c.tls = tls.Client(&c.under, id.config(c, &want))
 	return c, c.During(ctx, func() error {
 		_, err := c.tls.Write(token[:])
@@ -86,7 +86,7 @@ func (id *Identity) Client(ctx context.Context, sock net.Conn, want ID, token To
 }
 
 func (id *Identity) server(ctx context.Context, sock net.Conn) (*Conn, error) {
-	c := NewConn(sock)
+	c := newConn(sock)
 	c.tls = tls.Server(&c.under, id.config(c, nil))
 	return c, c.During(ctx, func() error {
 		var token Token

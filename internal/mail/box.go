@@ -20,8 +20,8 @@ const (
 	kindBell                              // look in the ring
 )
 
-// MaxMessage is the longest notification.
-const MaxMessage = 1 << 20
+// maxMessage is the longest notification.
+const maxMessage = 1 << 20
 
 // Wire is the part of a link that a Box uses.
 type Wire interface {
@@ -141,7 +141,7 @@ func (b *Box) receive(w Wire, f link.Frame) error {
 		}
 		b.acknowledge()
 	case f.Kind == kindNotif && f.ID <= b.rx.next:
-		if len(f.Body) > MaxMessage || b.rx.stalled && b.rx.owed > 2*window {
+		if len(f.Body) > maxMessage || b.rx.stalled && b.rx.owed > 2*window {
 			return errors.New("a notification past the limits")
 		}
 		if f.ID == b.rx.next {

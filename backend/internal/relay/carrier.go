@@ -22,8 +22,8 @@ type Shape struct {
 	Cut func(*xfer.Plan) uint64 `msgpack:"-"`
 }
 
-// ExpressChunk is the size up to which a request takes the lane for small ones.
-const ExpressChunk = 64 << 10
+// expressChunk is the size up to which a request takes the lane for small ones.
+const expressChunk = 64 << 10
 
 // Check fails if a shape from a peer has chunks above limit, or is absurd.
 func (s Shape) Check(limit uint64) error {

@@ -151,7 +151,7 @@ func (g *Group) Start(job *backend.Job) {
 	t.job, t.op, t.forGPU = job, plan.Op, plan.LocalKind == memreg.VRAM
 	t.cursor, t.left = xfer.NewCursor(plan.Segments), plan.Bytes
 	// Cut a modest request finely enough to use every lane.
-	t.chunk = min(g.shape.Chunk, max(g.shape.Chunk/4, ExpressChunk, (plan.Bytes/uint64(len(g.lanes))+4095)&^4095))
+	t.chunk = min(g.shape.Chunk, max(g.shape.Chunk/4, expressChunk, (plan.Bytes/uint64(len(g.lanes))+4095)&^4095))
 	if g.shape.Cut != nil {
 		t.chunk = min(t.chunk, g.shape.Cut(plan))
 	}

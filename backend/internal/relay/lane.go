@@ -97,7 +97,7 @@ func (l *lane) sendAll() {
 		if l.sendNext() {
 			continue
 		}
-		if shape := &l.group.shape; shape.Chunk <= ExpressChunk { // a wake-up would cost more than the request
+		if shape := &l.group.shape; shape.Chunk <= expressChunk { // a wake-up would cost more than the request
 			spin.Until(spin.Spare(shape.Spin), func() bool { return len(l.wake) > 0 })
 		}
 		select {

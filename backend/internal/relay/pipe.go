@@ -35,7 +35,7 @@ func (l *lockedWriter) Write(b []byte) (int, error) {
 
 func newPipe(conn *link.Conn, shape Shape) *Pipe {
 	p := &Pipe{socket: link.NewReader(conn)}
-	p.socket.Spin, p.socket.Bulk = shape.Spin, shape.Chunk > ExpressChunk
+	p.socket.Spin, p.socket.Bulk = shape.Spin, shape.Chunk > expressChunk
 	size := 20 << 10
 	if conn.Encrypted() && p.socket.Bulk {
 		size = 132 << 10 // TLS would otherwise make a system call for every 16 KiB record

@@ -19,12 +19,12 @@ type Route struct{ express, bulk *Group }
 
 // NewRoute makes a route whose large requests use lanes of the given shape.
 func NewRoute(host *backend.Host, peer *backend.Peer, bulk Shape, open Opener) Route {
-	express := Shape{Lanes: 1, Depth: 16, Chunk: ExpressChunk, Spin: spin.Brief + spin.Spare(spin.Brief)}
+	express := Shape{Lanes: 1, Depth: 16, Chunk: expressChunk, Spin: spin.Brief + spin.Spare(spin.Brief)}
 	return Route{NewGroup(host, peer, express, open), NewGroup(host, peer, bulk, open)}
 }
 
 func (r Route) group(plan *xfer.Plan) *Group {
-	if plan.Bytes <= ExpressChunk {
+	if plan.Bytes <= expressChunk {
 		return r.express
 	}
 	return r.bulk

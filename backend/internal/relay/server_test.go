@@ -67,7 +67,7 @@ func (o *owner) serve(t *testing.T, data []byte) io.Reader {
 		all, _ := io.ReadAll(near.Sock) // a reset ends it too
 		replies <- all
 	}()
-	Serve(host, peer, far, Shape{Depth: 1, Chunk: ExpressChunk}, &Stream{Pool: host.Staging})
+	Serve(host, peer, far, Shape{Depth: 1, Chunk: expressChunk}, &Stream{Pool: host.Staging})
 	require.Equal(t, make([]byte, page), o.memory[:page], "the guard below")
 	require.Equal(t, make([]byte, 2*page), o.memory[2*page:], "the revoked region and the guard above")
 	return bytes.NewReader(<-replies)

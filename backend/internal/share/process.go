@@ -96,7 +96,10 @@ func (x *Process) Prepare(ctx context.Context, plan *xfer.Plan) error {
 func Mechanism(op xfer.Op) string { return syscalls[op].name }
 
 // The most segments for Copy, which keeps its lists short, and for CopyMany. The kernel takes one more, for the guard.
-const FewSegments, ManySegments = 16, 1023
+const (
+	FewSegments  = 16
+	ManySegments = 1023
+)
 
 // Copy moves a few segments. If the call has been denied since Check, it fails with backend.ErrRouteLost.
 func (x *Process) Copy(op xfer.Op, segs []xfer.Segment) error {

@@ -138,11 +138,6 @@ func (d *Driver) Alloc(dev int, n uint64) (uint64, error) {
 	return d.place(n, func(addr uint64) error { return d.create(dev, addr, n, cuda.Plain, true) })
 }
 
-// AllocPrivate is cudaMallocAsync.
-func (d *Driver) AllocPrivate(dev int, n uint64) (uint64, error) {
-	return d.place(n, func(addr uint64) error { return d.create(dev, addr, n, cuda.Private, false) })
-}
-
 // Free implements cuda.Driver.
 func (d *Driver) Free(dev int, addr uint64) error { return d.Unreserve(dev, addr, 0, []uint64{0}) }
 
