@@ -19,7 +19,7 @@ struct Args {
   bool inward;             // the list's pieces go from remote to local
 };
 
-constexpr int kThreads = 512, kDepth = 8;
+constexpr int kThreads = 512;
 
 __device__ Piece piece(const Args &a, unsigned i) {
   if (a.list) {
@@ -31,27 +31,27 @@ __device__ Piece piece(const Args &a, unsigned i) {
   return {a.whole.src + at, a.whole.dst + at, min(a.grain, a.whole.len - at)};
 }
 
-// The 16 bytes that start `shift` bytes (1 to 15) into the aligned words at p.
-__device__ ulonglong2 shifted(const ulonglong2 *p, unsigned shift) {
-  ulonglong2 a = p[0], b = p[1];
+// The 16 bytes that start `shift` bytes (1 to 15) into the words a and b.
+__device__ ulonglong2 shifted(ulonglong2 a, ulonglong2 b, unsigned shift) {
   uint64_t x = shift < 8 ? a.x : a.y, y = shift < 8 ? a.y : b.x, z = shift < 8 ? b.x : b.y;
   unsigned bits = shift % 8 * 8;
   if (bits == 0) return {x, y};
   return {x >> bits | y << (64 - bits), y >> bits | z << (64 - bits)};
 }
 
-// Stores `words` 16-byte words. Each thread has kDepth loads in flight, which
-// lets a few SMs fill a link.
-template <class Load>
-__device__ void stream(ulonglong2 *dst, unsigned words, unsigned lane, unsigned team, Load load) {
+// Stores `words` 16-byte words. Each thread issues the loads for kDepth of them
+// before it uses any, which lets a few SMs fill a link.
+template <bool kShifted>
+__device__ void stream(ulonglong2 *dst, const ulonglong2 *src, unsigned words, unsigned shift, unsigned lane, unsigned team) {
+  constexpr int kDepth = kShifted ? 6 : 8; // what the registers hold
   for (unsigned i = lane; i < words; i += kDepth * team) {
-    ulonglong2 v[kDepth];
+    ulonglong2 a[kDepth], b[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; k++)
-      if (i + k * team < words) v[k] = load(i + k * team);
+      if (i + k * team < words) a[k] = src[i + k * team], b[k] = src[i + k * team + kShifted];
 #pragma unroll
     for (int k = 0; k < kDepth; k++)
-      if (i + k * team < words) dst[i + k * team] = v[k];
+      if (i + k * team < words) dst[i + k * team] = kShifted ? shifted(a[k], b[k], shift) : a[k];
   }
 }
 
@@ -68,9 +68,8 @@ __device__ void copy(const Piece &p, unsigned lane, unsigned team) {
 
   auto *from = reinterpret_cast<const ulonglong2 *>(src + head - shift);
   auto *to = reinterpret_cast<ulonglong2 *>(dst + head);
-  if (shift == 0) stream(to, words, lane, team, [=](unsigned i) { return from[i]; });
-  else stream(to, words, lane, team, [=](unsigned i) { return shifted(from + i, shift); });
-
+  if (shift == 0) stream<false>(to, from, words, shift, lane, team);
+  else stream<true>(to, from, words, shift, lane, team);
   for (unsigned i = lane; i < len - 16 * words; i += team) {
     unsigned at = i < head ? i : i + 16 * words;
     dst[at] = src[at];
