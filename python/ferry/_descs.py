@@ -81,7 +81,7 @@ class _DList:
         self._labels: list[Any] | None = None
         self._tensors: Sequence[Any] = ()
         if isinstance(descs, np.ndarray):
-            self._data: bytes = integers(descs, _argument, 3).tobytes()
+            self._data: bytes | bytearray = integers(descs, _argument, 3).tobytes()
         elif isinstance(descs, int):
             self._data = bytes(descs * _DESC.size)
         else:
@@ -114,17 +114,19 @@ class _DList:
     def _splice(self, start: int, stop: int, descs: list[Any]) -> None:
         added = type(self)(self._kind, descs, "desc")
         if self._fields == 4:
-            labels = self._labels or [b""] * self.descCount()
-            self._labels = labels[:start] + (added._labels or []) + labels[stop:]
-        self._data = self._data[: start * _DESC.size] + added._data + self._data[stop * _DESC.size :]
+            self._labels = self._labels or [b""] * self.descCount()
+            self._labels[start:stop] = added._labels or []
+        if not isinstance(self._data, bytearray):  # from now on it changes in place, and is never shared
+            self._data = bytearray(self._data)
+        self._data[start * _DESC.size : stop * _DESC.size] = added._data
 
-    def _array(self) -> tuple[int, bytes, int]:
+    def _array(self) -> tuple[int, bytes | bytearray, int]:
         """The arguments that libferry takes for a list."""
         return self._kind, self._data, len(self._data) // 24
 
     def _keys(self) -> list[tuple[int, bytes]]:
         """What describe gives for each descriptor."""
-        return [(self._kind, self._data[at : at + 24]) for at in range(0, len(self._data), 24)]
+        return [(self._kind, bytes(self._data[at : at + 24])) for at in range(0, len(self._data), 24)]
 
     def _position(self, i: int) -> int:
         return range(self.descCount())[i]
@@ -171,7 +173,7 @@ class _DList:
         return isinstance(other, type(self)) and (self._kind, self._data) == (other._kind, other._data)
 
     def __getstate__(self) -> tuple[int, bytes, list[Any] | None]:
-        return int(self._kind), self._data, self._labels
+        return int(self._kind), bytes(self._data), self._labels and self._labels.copy()
 
     def __setstate__(self, state: tuple[int, bytes, list[Any] | None]) -> None:
         self._kind, self._data, self._labels, self._tensors = nixl_mem_t(state[0]), bytes(state[1]), state[2], ()
@@ -200,7 +202,7 @@ class nixlRegDList(_DList):
 
     def trim(self) -> nixlXferDList:
         trimmed = nixlXferDList(self._kind)
-        trimmed._data = self._data
+        trimmed._data = bytes(self._data)
         return trimmed
 
 

@@ -1,5 +1,6 @@
 """What ferry adds to NIXL's interface, and how it shares a process."""
 
+import copy
 import gc
 import os
 import pickle
@@ -240,3 +241,18 @@ def test_the_binding_matches_the_header():
         types = [result, *(argument.strip() for argument in arguments.split(",") if argument != "void")]
         declared = "".join("p" if "*" in each else letters.get(each.split()[0], "q") for each in types)
         assert re.sub("[bx]", "pq", signature) == declared.replace("p", "q", name == "error"), name
+
+
+def test_a_list_built_one_by_one_works_and_shares_nothing():
+    memory = np.zeros((3, 64), np.uint8)
+    with ferry.nixl_agent("builder") as agent:
+        descs = agent.get_reg_descs([], "DRAM")
+        for i, row in enumerate(memory[:2]):
+            descs.append((row.ctypes.data, 64, 0, str(i)))
+        trimmed, copied = descs.trim(), copy.copy(descs)
+        descs[0] = (memory[2].ctypes.data, 64, 0, "2")
+        assert (trimmed[0], copied[0]) == ((memory.ctypes.data, 64, 0), (memory.ctypes.data, 64, 0, b"0"))
+        agent.register_memory(descs)
+        assert agent.check_remote_metadata("builder", descs.trim())
+        agent.deregister_memory(descs)
+        assert not agent.check_remote_metadata("builder", descs.trim())
