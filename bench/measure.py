@@ -191,7 +191,8 @@ class Run:
         """Returns the seconds that it took to register and to load metadata, if any was needed."""
         while len(self.targets) < shape.peers:
             self.targets.append(Remote(self.setting, self.route, self.size))
-            self.targets[-1].cpu()  # this waits for it to start
+        for target in self.targets:
+            target.cpu()  # this waits for it to start
         if self.us.regions != shape.regions:
             while self.met:
                 self.us.engine.forget(self.met.pop()[1])
