@@ -155,7 +155,6 @@ func NewIndexedPlan(op Op, local *Blocks, localIndices []int, remote *Blocks, re
 }
 
 func (p *Plan) addBlocks(local *Blocks, li []int, remote *Blocks, ri []int) error {
-	var s Segment // its L and R are reused for as long as the regions stay the same
 	for i := 0; i < len(li); {
 		l, r := local.find(uint64(li[i])), remote.find(uint64(ri[i]))
 		switch {
@@ -171,26 +170,22 @@ func (p *Plan) addBlocks(local *Blocks, li []int, remote *Blocks, ri []int) erro
 			i++
 			continue
 		}
-		if len(p.Local) == 0 || p.Local[s.L] != l.regions[0] {
-			s.L = p.internLocal(l.regions[0])
+		lRegion, rRegion := p.internLocal(l.regions[0]), p.internRemote(r.regions[0])
+		p.add(l.address(li[i]), r.address(ri[i]), l.len, lRegion, rRegion)
+		if i+1 < len(li) && uint64(li[i+1])-l.first < l.count {
+			i += p.addWithin(l, li[i:], r, ri[i:], lRegion, rRegion)
+		} else {
+			i++
 		}
-		if len(p.Remote) == 0 || p.Remote[s.R] != r.regions[0] {
-			s.R = p.internRemote(r.regions[0])
-		}
-		i += p.addWithin(l, li[i:], r, ri[i:], s.L, s.R)
 	}
 	return nil
 }
 
 func (r *run) address(block int) uint64 { return r.addr + (uint64(block)-r.first)*r.stride }
 
-// addWithin adds blocks for as long as they stay in runs l and r, and returns
-// how many that was. Nearly every block of a KV transfer goes through here.
+// addWithin adds the blocks after the first for as long as they stay in runs l and r,
+// and returns how many it has passed. Nearly every block of a KV transfer goes through here.
 func (p *Plan) addWithin(l *run, li []int, r *run, ri []int, lRegion, rRegion uint32) int {
-	p.add(l.address(li[0]), r.address(ri[0]), l.len, lRegion, rRegion)
-	if len(li) == 1 || uint64(li[1])-l.first >= l.count {
-		return 1
-	}
 	p.Segments = slices.Grow(p.Segments, len(li))
 	last := len(p.Segments) - 1
 	w := pairing{
