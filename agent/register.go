@@ -96,15 +96,16 @@ func (a *Agent) register(list memreg.List, o memOptions, prepare func(*memreg.Re
 		return tooManyRegions(len(list.Descs))
 	}
 	regions := make([]*memreg.Region, 0, len(list.Descs))
+	var previous *memreg.Region
 	for i, d := range list.Descs {
 		if d.Len == 0 {
 			continue
 		}
 		r := &memreg.Region{Desc: d, Kind: list.Kind, Label: o.label}
-		if err := a.admit(r); err != nil {
+		if err := a.admit(r, previous); err != nil {
 			return fmt.Errorf("descriptor %d (%v): %w", i, r, err)
 		}
-		regions = append(regions, r)
+		regions, previous = append(regions, r), r
 	}
 
 	m := &a.memory
@@ -167,12 +168,12 @@ func tooManyRegions(n int) error {
 }
 
 // admit checks that r is what it claims to be.
-func (a *Agent) admit(r *memreg.Region) error {
+func (a *Agent) admit(r, previous *memreg.Region) error {
 	if r.Wraps() {
 		return xfer.Errorf(xfer.ErrInvalid, "it wraps around the address space")
 	}
 	if r.Kind == memreg.VRAM {
-		return a.host.GPUs.Admit(r)
+		return a.host.GPUs.Admit(r, previous)
 	}
 	if err := hostmem.CheckReadable(r.Addr, r.Len); err != nil {
 		return xfer.Errorf(xfer.ErrInvalid, "%w", err)

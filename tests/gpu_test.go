@@ -324,6 +324,7 @@ func TestRegisteringTheWrongMemory(t *testing.T) {
 		"register it as VRAM":        {Kind: dram, Descs: gpu.Descs},
 		"on GPU 0, not GPU 1":        {Kind: vram, Descs: []memreg.Desc{{Addr: gpu.Descs[0].Addr, Len: 8, Device: 1}}},
 		"past the end of its CUDA":   gpu.Slice(0, 1<<40),
+		"descriptor 1":               {Kind: vram, Descs: []memreg.Desc{gpu.Descs[0], gpu.Descs[0].Slice(mib, 1<<40)}},
 		"not mapped in this process": {Kind: dram, Descs: []memreg.Desc{cpu.Descs[0], {Addr: 4096, Len: 8}}},
 		"wraps":                      cpu.Slice(0, 1<<64-1),
 	} {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
@@ -21,6 +22,12 @@ type layout struct {
 	Chunks []uint64 `msgpack:"chunks"`
 }
 
+// encodedLayout is kept because successive regions are often views of one allocation.
+type encodedLayout struct {
+	reach *gpu.Reach
+	data  []byte
+}
+
 func (c *conn) export(r *memreg.Region, part uint32) (backend.Grant, error) {
 	device := c.host.GPUs.Opened(r.Device)
 	reach, _ := device.Reach(r)
@@ -34,6 +41,9 @@ func (c *conn) export(r *memreg.Region, part uint32) (backend.Grant, error) {
 			err = fmt.Errorf("its VMM memory cannot be exported; create it with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR (%w)", err)
 		}
 		return backend.Grant{File: f, Direct: true}, err
+	}
+	if last := c.exported.Load(); last != nil && last.reach == reach {
+		return backend.Grant{Data: last.data, Direct: true}, nil
 	}
 	l := layout{Base: span[0].Base}
 	for _, a := range span {
@@ -53,5 +63,7 @@ func (c *conn) export(r *memreg.Region, part uint32) (backend.Grant, error) {
 			l.Handle = h[:]
 		}
 	}
-	return backend.Grant{Data: wire.Marshal(&l), Direct: true}, nil
+	data := wire.Marshal(&l)
+	c.exported.Store(&encodedLayout{reach, data})
+	return backend.Grant{Data: data, Direct: true}, nil
 }

@@ -1,6 +1,7 @@
 package nvlink
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -22,6 +23,7 @@ func (c *conn) reach(ctx context.Context, device *gpu.Device, regions []*memreg.
 	for i, r := range regions {
 		asks[i] = backend.Ask{Region: r, Part: partLayout}
 	}
+	across := importer{conn: c, device: device}
 	var failed error // for a reason that is not the region's own
 	err := c.peer.Control.Ask(ctx, Name, asks, func(i int, g backend.Grant, err error) {
 		r := regions[i]
@@ -36,7 +38,7 @@ func (c *conn) reach(ctx context.Context, device *gpu.Device, regions []*memreg.
 		case c.peer.SameProcess:
 			reach, err = reachInProcess(device, r)
 		default:
-			reach, release, err = c.reachAcross(ctx, device, r, g)
+			reach, release, err = across.reach(ctx, r, g)
 		}
 		if interrupted := (*askError)(nil); errors.As(err, &interrupted) {
 			failed = interrupted.error
@@ -120,17 +122,29 @@ func reachInProcess(device *gpu.Device, r *memreg.Region) (*gpu.Reach, error) {
 	return reach, err
 }
 
-func (c *conn) reachAcross(ctx context.Context, device *gpu.Device, r *memreg.Region, g backend.Grant) (*gpu.Reach, func(), error) {
-	var l layout
-	if err := wire.Unmarshal(g.Data, &l); err != nil {
-		return nil, nil, err
+// importer maps regions of another process. It reads a layout once for successive views of one allocation.
+type importer struct {
+	conn   *conn
+	device *gpu.Device
+	data   []byte
+	layout layout
+	key    mappingKey
+}
+
+func (im *importer) reach(ctx context.Context, r *memreg.Region, g backend.Grant) (*gpu.Reach, func(), error) {
+	c, device, l := im.conn, im.device, &im.layout
+	if im.data == nil || !bytes.Equal(g.Data, im.data) {
+		im.data, *l = nil, layout{}
+		if err := wire.Unmarshal(g.Data, l); err != nil {
+			return nil, nil, err
+		}
+		im.data, im.key = g.Data, mappingKey{c.peer.Process, device.Ordinal, fmt.Sprint(l.Base, l.IDs)}
 	}
-	how, open := ", CUDA IPC", func() (mapping, error) { return openHandle(device, &l) }
+	how, open := ", CUDA IPC", func() (mapping, error) { return openHandle(device, l) }
 	if len(l.Chunks) > 0 {
-		how, open = ", CUDA VMM file descriptors", func() (mapping, error) { return c.openChunks(ctx, device, r, &l) }
+		how, open = ", CUDA VMM file descriptors", func() (mapping, error) { return c.openChunks(ctx, device, r, l) }
 	}
-	key := mappingKey{c.peer.Process, device.Ordinal, fmt.Sprint(l.Base, l.IDs)}
-	m, release, err := mappings.get(key, len(l.Chunks) == 0, open)
+	m, release, err := mappings.get(im.key, len(l.Chunks) == 0, open)
 	if err != nil {
 		return nil, nil, explain(device, r, err)
 	}

@@ -7,6 +7,7 @@ package nvlink
 
 import (
 	"fmt"
+	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/gpu"
@@ -50,6 +51,8 @@ type conn struct {
 	bounce *bounce
 	staged staged
 	guard  share.Guard
+
+	exported atomic.Pointer[encodedLayout] // the latest
 }
 
 func (c *conn) Routes() []backend.Route {

@@ -91,8 +91,18 @@ func Seamless(span []cuda.Allocation) bool {
 }
 
 // Admit checks that r, which is not yet shared, is device memory of this
-// process on the GPU that it names, and readies that GPU.
-func (e *Engine) Admit(r *memreg.Region) error {
+// process on the GPU that it names, and readies that GPU. Previous, if not nil,
+// has just been admitted. Views of one allocation share a Reach.
+func (e *Engine) Admit(r, previous *memreg.Region) error {
+	if previous != nil && previous.Device == r.Device {
+		d := e.Opened(r.Device)
+		if reach, _ := d.Reach(previous); len(reach.Span) == 1 &&
+			(memreg.Desc{Addr: reach.Span[0].Base, Len: reach.Span[0].Size}).Contains(r.Addr, r.Len) {
+			r.GPU = d.UUID
+			d.SetReach(r, reach, nil, nil)
+			return nil
+		}
+	}
 	driver, err := cuda.Open()
 	if err != nil {
 		return xfer.Errorf(xfer.ErrNotSupported, "%w", err)
