@@ -16,9 +16,6 @@ func (s *session) OpenLane(ctx context.Context, name string, lane *backend.Lane)
 	if lane.TCP {
 		reply, err := s.dialLane(ctx, name, lane)
 		if err != nil {
-			// A lane can be the first to find that the peer has died. A call lets
-			// the control link find out too, and so explain it.
-			_, _ = s.call(ctx, callPing, &call{})
 			err = fmt.Errorf("%w%s", err, advice)
 		}
 		return reply, err

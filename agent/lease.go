@@ -55,6 +55,11 @@ func (s *session) prepare(ctx context.Context, plan *xfer.Plan, strict bool, cho
 		return cmp.Or(s.down(), err)
 	}
 	if err := s.selector.Prepare(ctx, plan, strict, choice); err != nil {
+		if errors.Is(err, xfer.ErrNoRoute) || errors.Is(err, xfer.ErrSlowPath) {
+			// A route can be the first to find that the peer has died. A call lets
+			// the control link find out too, and so explain it.
+			_, _ = s.call(ctx, callPing, &call{})
+		}
 		return cmp.Or(s.down(), err)
 	}
 	return nil

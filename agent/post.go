@@ -105,7 +105,7 @@ func (r *Request) launch() error {
 			return nil
 		}
 	}
-	if errors.Is(err, backend.ErrUnprepared) {
+	if errors.Is(err, backend.ErrUnprepared) || errors.Is(err, xfer.ErrNoRoute) { // prepare finds out if the peer has died
 		r.proceedLater(ready)
 		r.mu.Unlock()
 		r.posted(began)

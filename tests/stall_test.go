@@ -45,16 +45,21 @@ func TestOneLaneDelayedOrBroken(t *testing.T) {
 	require.Empty(t, getNotifs.on(p.target, none{}))
 }
 
-func TestALaneIsFirstToFindThePeerDead(t *testing.T) {
+func TestARouteIsFirstToFindThePeerDead(t *testing.T) {
 	p, x := newProxiedPair(t, 0)
 	local, remote := p.buffers(mib)
 	p.move(xfer.Write, local, remote, []span{{0, 0, 8}}) // this opens no lane for large requests
 	x.hold(everything)
 	p.target.kill()
-	req := p.post(p.create(xfer.Write, local, remote, whole(local)))
-	settle()
+	var requests []*agent.Request
+	for range 2 { // the second finds the route's failure on record
+		requests = append(requests, p.post(p.create(xfer.Write, local, remote, whole(local))))
+		settle()
+	}
 	x.hold(nil)
-	requireTyped(t, req.Wait(deadline(t)), xfer.ErrPeerDown)
+	for _, req := range requests {
+		requireTyped(t, req.Wait(deadline(t)), xfer.ErrPeerDown)
+	}
 }
 
 // It covers a fence too.
