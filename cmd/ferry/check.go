@@ -127,7 +127,7 @@ func suspect(a, b diagnose.End, path xfer.Path) string {
 	case "tcp":
 		return "it goes by TCP (" + path.Reason + "), which the network or the cores limit."
 	case "shm":
-		return "host copies need free cores, up to eight."
+		return "host copies need free cores, up to twelve."
 	}
 	return "look for other work on the GPUs or the link."
 }
