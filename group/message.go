@@ -2,7 +2,6 @@ package group
 
 import (
 	"encoding/binary"
-	"errors"
 	"slices"
 
 	"github.com/ferryxfer/ferry/internal/wire"
@@ -59,13 +58,7 @@ type failure struct {
 }
 
 func newFailure(rank int, err error) *failure {
-	f := &failure{Rank: rank, Text: err.Error()}
-	for _, kind := range xfer.Kinds {
-		if errors.Is(err, kind.Err) {
-			f.Kinds = append(f.Kinds, kind.Name)
-		}
-	}
-	return f
+	return &failure{Rank: rank, Text: err.Error(), Kinds: xfer.KindsOf(err)}
 }
 
 func (f *failure) Error() string { return f.Text }

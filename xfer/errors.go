@@ -89,3 +89,13 @@ func KindOf(err error) string {
 	}
 	return "other"
 }
+
+// KindsOf names all the sentinels that err wraps, the most telling first.
+func KindsOf(err error) (names []string) {
+	for _, kind := range Kinds {
+		if errors.Is(err, kind.Err) {
+			names = append(names, kind.Name)
+		}
+	}
+	return names
+}

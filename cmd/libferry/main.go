@@ -8,8 +8,6 @@ import "C"
 import (
 	"context"
 	"encoding/json"
-	"errors"
-	"math/bits"
 	"sync"
 	"time"
 	"unsafe"
@@ -19,22 +17,6 @@ import (
 )
 
 func main() {}
-
-// result records err for the calling thread, on which an exported function runs.
-func result(err error) C.int {
-	if err == nil {
-		return C.FERRY_OK
-	}
-	var codes uint32
-	for i, kind := range xfer.Kinds { // ferry.h has them in the same order
-		if errors.Is(err, kind.Err) {
-			codes |= 2 << i
-		}
-	}
-	text := err.Error()
-	C.ferry_set_error((*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)), C.uint32_t(codes))
-	return -C.int(bits.TrailingZeros32(codes | 1<<-C.FERRY_ERR_INVALID))
-}
 
 // object is what a handle stands for: an agent, or a list or a request of one.
 type object struct {
