@@ -63,7 +63,7 @@ func (b *Buffer) allocate() (err error) {
 		return xfer.Errorf(xfer.ErrNotSupported, "%w", err)
 	} else {
 		b.extent = (d.Len + probeSize + cuda.ChunkGranularity - 1) &^ (cuda.ChunkGranularity - 1)
-		if d.Addr, err = b.place(func(addr uint64) error { return b.driver.CreateChunk(d.Device, addr, b.extent, true) }); err == nil {
+		if d.Addr, err = b.mapChunk(func(addr uint64) error { return b.driver.CreateChunk(d.Device, addr, b.extent, true) }); err == nil {
 			b.file, err = b.driver.ExportChunk(d.Device, d.Addr)
 		}
 	}
@@ -73,8 +73,8 @@ func (b *Buffer) allocate() (err error) {
 	return nil
 }
 
-// place has f map GPU memory of the buffer's extent at a new address.
-func (b *Buffer) place(f func(addr uint64) error) (uint64, error) {
+// mapChunk has f map GPU memory of the buffer's extent at a new address.
+func (b *Buffer) mapChunk(f func(addr uint64) error) (uint64, error) {
 	chunks, err := cuda.ReserveChunks(b.driver, b.Descs[0].Device, b.extent)
 	if err != nil {
 		return 0, err
@@ -86,7 +86,7 @@ func (b *Buffer) place(f func(addr uint64) error) (uint64, error) {
 // mapPeer maps the file of a peer's buffer.
 func (b *Buffer) mapPeer(f *os.File) (uint64, error) {
 	if b.driver != nil {
-		return b.place(func(addr uint64) error { return b.driver.ImportChunk(b.Descs[0].Device, addr, b.extent, f) })
+		return b.mapChunk(func(addr uint64) error { return b.driver.ImportChunk(b.Descs[0].Device, addr, b.extent, f) })
 	}
 	mem, err := hostmem.MapShared(f, b.extent)
 	b.undo = append(b.undo, func() { hostmem.Unmap(mem) })

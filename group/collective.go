@@ -12,10 +12,10 @@ import (
 func (g *Group) exchange(ctx context.Context, sends, recvs map[int]memreg.List) error {
 	var ops []*Op
 	for rank, into := range recvs {
-		ops = append(ops, g.start(key{rank: rank, tag: tagCollective}, tagCollective, runsOf(into), g.offer))
+		ops = append(ops, g.start(key{rank: rank, tag: tagCollective}, tagCollective, runsOf(into), g.sendOffer))
 	}
 	for rank, data := range sends {
-		ops = append(ops, g.start(key{rank: rank, tag: tagCollective}, tagCollective, runsOf(data), g.expect))
+		ops = append(ops, g.start(key{rank: rank, tag: tagCollective}, tagCollective, runsOf(data), g.matchOp))
 	}
 	for _, op := range ops {
 		if op.ended.Load() && op.err != nil {
@@ -25,8 +25,8 @@ func (g *Group) exchange(ctx context.Context, sends, recvs map[int]memreg.List) 
 	return Wait(ctx, ops...)
 }
 
-// each is parts by rank if this member's role calls for them. The wrong number fails the group.
-func (g *Group) each(needed bool, parts []memreg.List) map[int]memreg.List {
+// partsByRank indexes parts, or is empty if they are not needed. The wrong number fails the group.
+func (g *Group) partsByRank(needed bool, parts []memreg.List) map[int]memreg.List {
 	all := map[int]memreg.List{}
 	if needed && len(parts) != g.Size() {
 		_ = g.abort(g.rank, xfer.Errorf(xfer.ErrInvalid, "%d parts, in a group of %d", len(parts), g.Size())) // the operations return it
@@ -40,17 +40,17 @@ func (g *Group) each(needed bool, parts []memreg.List) map[int]memreg.List {
 
 // AllToAllV sends send[i] to rank i, and receives recv[i] from it. The parts may have any sizes.
 func (g *Group) AllToAllV(ctx context.Context, send, recv []memreg.List) error {
-	return g.exchange(ctx, g.each(true, send), g.each(true, recv))
+	return g.exchange(ctx, g.partsByRank(true, send), g.partsByRank(true, recv))
 }
 
 // Scatter sends the root's parts[i] to rank i.
 func (g *Group) Scatter(ctx context.Context, root int, parts []memreg.List, into memreg.List) error {
-	return g.exchange(ctx, g.each(g.rank == root, parts), map[int]memreg.List{root: into})
+	return g.exchange(ctx, g.partsByRank(g.rank == root, parts), map[int]memreg.List{root: into})
 }
 
 // Gather brings rank i's data to the root's parts[i].
 func (g *Group) Gather(ctx context.Context, root int, data memreg.List, parts []memreg.List) error {
-	return g.exchange(ctx, map[int]memreg.List{root: data}, g.each(g.rank == root, parts))
+	return g.exchange(ctx, map[int]memreg.List{root: data}, g.partsByRank(g.rank == root, parts))
 }
 
 // Broadcast copies the root's data over every other member's.
@@ -94,13 +94,13 @@ func (g *Group) allGather(ctx context.Context, payload []byte) ([][]byte, error)
 
 func (g *Group) signal(rank, tag int, payload []byte) *Op {
 	return g.start(key{rank, tag, true}, tag, memreg.Runs{}, func(op *Op) {
-		g.tell(rank, append(header(msgSignal, uint64(tag), len(payload)), payload...))
+		g.sendMessage(rank, append(header(msgSignal, uint64(tag), len(payload)), payload...))
 		op.end(g.failure)
 	})
 }
 
 func (g *Group) awaitSignal(rank, tag int) *Op {
-	return g.start(key{rank, tag, true}, tag, memreg.Runs{}, g.expect)
+	return g.start(key{rank, tag, true}, tag, memreg.Runs{}, g.matchOp)
 }
 
 // Signal lets one WaitSignal of a rank return. It does not block. Work on a

@@ -28,8 +28,8 @@ type Group struct {
 	ranks   map[string]int
 	timeout time.Duration
 
-	// pump is held by whoever reads the agent's notifications, and is taken before mu.
-	pump      sync.Mutex
+	// readMu is held by whoever reads the agent's notifications, and is taken before mu.
+	readMu    sync.Mutex
 	polled    atomic.Bool // a waiter has polled since the background goroutine last looked
 	interrupt atomic.Pointer[context.CancelFunc]
 	wake      chan struct{}
@@ -40,7 +40,7 @@ type Group struct {
 	mu        sync.Mutex
 	queues    map[key]*queue
 	posted    map[uint64]*Op // receives that have been offered, and sends that wait for metadata
-	flying    []*Op          // sends whose request is in progress
+	inFlight  []*Op          // sends whose request is in progress
 	unwatched bool           // waiters are polling those
 	lastID    uint64
 	peers     []peerState
@@ -96,8 +96,8 @@ func (g *Group) Close() error {
 	return err
 }
 
-// tellAll ignores errors, which mean that the rank is down or has never joined.
-func (g *Group) tellAll(msg []byte) {
+// sendToAll ignores errors, which mean that the rank is down or has never joined.
+func (g *Group) sendToAll(msg []byte) {
 	for rank, name := range g.names {
 		if rank != g.rank {
 			_ = g.agent.GenNotif(name, msg)
@@ -108,7 +108,7 @@ func (g *Group) tellAll(msg []byte) {
 // fail ends the group here and everywhere. It needs g.mu.
 func (g *Group) fail(rank int, err error) {
 	if g.failure == nil {
-		g.tellAll(control{Failure: newFailure(rank, err)}.encode())
+		g.sendToAll(control{Failure: newFailure(rank, err)}.encode())
 		g.end(&RankError{rank, err})
 	}
 }
@@ -124,14 +124,14 @@ func (g *Group) abort(rank int, err error) error {
 // end fails every operation. It needs g.mu.
 func (g *Group) end(failure error) {
 	g.failure = failure
-	for _, op := range g.flying {
+	for _, op := range g.inFlight {
 		_ = g.agent.ReleaseXferReq(op.request) // the receiver's buffer is its own concern
 		op.end(failure)
 	}
 	for op := range g.waiting {
 		op.end(failure)
 	}
-	g.flying, g.queues, g.posted = nil, nil, nil
+	g.inFlight, g.queues, g.posted = nil, nil, nil
 }
 
 // waiting yields the operations that depend on a message.

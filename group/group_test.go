@@ -278,7 +278,7 @@ func TestJoiningNamesTheRankAtFault(t *testing.T) {
 func FuzzMessages(f *testing.F) {
 	f.Add(offer{1, memreg.Runs{Runs: []memreg.Run{{Addr: 8, Len: 4, Stride: 4, Count: 2}}}}.appendTo(header(msgOffer, 0, 0)))
 	f.Add(header(msgLanded, 1, 0))
-	f.Add(control{Ask: 1, Retry: 2}.encode())
+	f.Add(control{MetadataFor: 1, Retry: 2}.encode())
 	f.Add(control{Down: true, Failure: &failure{Rank: 7}}.encode())
 	f.Fuzz(func(t *testing.T, msg []byte) {
 		run(t, 1, agent.Config{}, func(g *Group) {

@@ -52,7 +52,7 @@ func Join(ctx context.Context, c Config) (*Group, error) {
 	g.ctx, g.stop = context.WithCancel(context.Background())
 	ctx, cancel := g.bounded(ctx)
 	defer cancel()
-	if err = g.form(ctx, c.Addr); err != nil {
+	if err = g.connectMembers(ctx, c.Addr); err != nil {
 		return nil, errors.Join(err, g.Close())
 	}
 	return g, nil
@@ -72,16 +72,16 @@ func expired(ctx context.Context, format string, args ...any) error {
 	return xfer.Errorf(xfer.ErrTimeout, format, args...)
 }
 
-func (g *Group) form(ctx context.Context, addr string) error {
+func (g *Group) connectMembers(ctx context.Context, addr string) error {
 	blob, err := g.agent.GetLocalMD()
 	if err != nil {
 		return g.abort(g.rank, err)
 	}
 	var early []xfer.Notif
 	if g.rank == 0 {
-		err = g.host(ctx, addr, blob)
+		err = g.admitMembers(ctx, addr, blob)
 	} else {
-		early, err = g.visit(ctx, addr, blob)
+		early, err = g.requestAdmission(ctx, addr, blob)
 	}
 	if err != nil {
 		return err
@@ -91,15 +91,15 @@ func (g *Group) form(ctx context.Context, addr string) error {
 	g.running.Go(g.watchPeers)
 
 	// Connecting now makes the first exchange as quick as any, and lets each member notice any death.
-	var dialling sync.WaitGroup
+	var connecting sync.WaitGroup
 	for rank := g.rank + 1; rank < g.Size(); rank++ {
-		dialling.Go(func() {
+		connecting.Go(func() {
 			if err := g.agent.MakeConnection(ctx, g.names[rank]); err != nil {
 				_ = g.abort(rank, err) // the barrier returns it
 			}
 		})
 	}
-	dialling.Wait()
+	connecting.Wait()
 	return g.Barrier(ctx)
 }
 
@@ -107,10 +107,10 @@ func notJoined(ctx context.Context, missing []int) error {
 	return expired(ctx, "it has not joined; the missing ranks are %v", missing)
 }
 
-var errTwins = xfer.Errorf(xfer.ErrInvalid, "two processes have this rank")
+var errDuplicateRank = xfer.Errorf(xfer.ErrInvalid, "two processes have this rank")
 
-// host collects every member's metadata, and hands it all round.
-func (g *Group) host(ctx context.Context, addr string, own []byte) error {
+// admitMembers is rank 0's part of joining. It collects every member's metadata, and sends all of it to each.
+func (g *Group) admitMembers(ctx context.Context, addr string, own []byte) error {
 	if addr == "" {
 		if err := g.agent.SendLocalMD(ctx, ""); err != nil {
 			return g.abort(0, err)
@@ -121,7 +121,7 @@ func (g *Group) host(ctx context.Context, addr string, own []byte) error {
 		missing = append(missing, rank)
 	}
 	for len(missing) > 0 {
-		// Those who give up first should know for whom they were waiting.
+		// Keep the members told which ranks are missing, for the error of any that times out first.
 		brief, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
 		note, err := g.agent.WaitNotif(brief)
 		cancel()
@@ -130,7 +130,7 @@ func (g *Group) host(ctx context.Context, addr string, own []byte) error {
 		case ctx.Err() != nil:
 			return g.abort(missing[0], notJoined(ctx, missing))
 		case note.From == "":
-			g.tellAll(control{Missing: missing}.encode())
+			g.sendToAll(control{Missing: missing}.encode())
 		case err != nil:
 			return g.abort(rank, err)
 		case hello.Failure != nil:
@@ -140,10 +140,10 @@ func (g *Group) host(ctx context.Context, addr string, own []byte) error {
 			_ = g.agent.GenNotif(note.From, control{Failure: newFailure(hello.Rank, err)}.encode()) // it may be outside the group
 			return g.abort(hello.Rank, err)
 		case blobs[rank] != nil:
-			return g.abort(rank, errTwins)
+			return g.abort(rank, errDuplicateRank)
 		default:
-			if _, err := g.agent.LoadRemoteMD(hello.Blob); errors.Is(err, xfer.ErrStale) { // a younger one has connected
-				return g.abort(rank, errTwins)
+			if _, err := g.agent.LoadRemoteMD(hello.Blob); errors.Is(err, xfer.ErrStale) { // a newer process of that rank has connected
+				return g.abort(rank, errDuplicateRank)
 			} else if err != nil {
 				return g.abort(rank, err)
 			}
@@ -151,13 +151,14 @@ func (g *Group) host(ctx context.Context, addr string, own []byte) error {
 		}
 	}
 	for rank := range g.Size() {
-		g.tellAll(control{Blob: blobs[rank], Rank: rank}.encode())
+		g.sendToAll(control{Blob: blobs[rank], Rank: rank}.encode())
 	}
 	return nil
 }
 
-// visit returns the messages of members that were ready before this one.
-func (g *Group) visit(ctx context.Context, addr string, own []byte) (early []xfer.Notif, err error) {
+// requestAdmission sends this member's metadata to rank 0, and loads everyone's. It
+// returns the messages that came meanwhile from members that finished earlier.
+func (g *Group) requestAdmission(ctx context.Context, addr string, own []byte) (early []xfer.Notif, err error) {
 	// A directory may still have the rank 0 of a run that crashed.
 	for err = xfer.ErrPeerDown; errors.Is(err, xfer.ErrPeerDown) && ctx.Err() == nil; {
 		if err = g.agent.FetchRemoteMD(ctx, g.names[0], addr, ""); err == nil {

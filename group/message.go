@@ -26,16 +26,16 @@ func header(kind byte, number uint64, room int) []byte {
 	return le.AppendUint64(append(make([]byte, 0, headerSize+room), kind), number)
 }
 
-// control is any of the rare messages.
+// control is any message that is not on the data path. Its set fields say which.
 type control struct {
-	Rank, Size int
-	Blob       []byte   // Rank's metadata: when joining, or for the send that asked
-	Ask        uint64   // the ID of a receive, whose memory the sender does not know
-	Retry      uint64   // the answer to that, with the ID of the send
-	Missing    []int    // the ranks that have yet to join
-	Failure    *failure // the end of the group
-	Down       bool     // to oneself: Failure is news that is not yet the group's
-	Left       bool     // and it was an orderly one
+	Rank, Size  int
+	Blob        []byte   // metadata: Rank's when joining, or else part of the answer to MetadataFor
+	MetadataFor uint64   // requests the metadata of the memory of the receive with this ID
+	Retry       uint64   // the ID of the send that needs that metadata; alone, it ends the answer
+	Missing     []int    // the ranks that have yet to join
+	Failure     *failure // the group has failed, unless Down is set
+	Down        bool     // sent by watchPeers to its own member: Failure.Rank has disconnected
+	Left        bool     // with Down: that rank called Close
 }
 
 func (c control) encode() []byte { return append(header(msgControl, 0, 0), wire.Marshal(&c)...) }

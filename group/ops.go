@@ -17,12 +17,12 @@ type Op struct {
 	size uint64
 
 	// The group's lock guards these, until the operation has ended.
-	offer   offer
-	request *agent.Request
-	asked   bool // for the receiver's metadata
-	watched bool
-	payload []byte
-	err     error
+	offer            offer
+	request          *agent.Request
+	askedForMetadata bool
+	watched          bool // a goroutine waits for request
+	payload          []byte
+	err              error
 
 	ended atomic.Bool
 	done  chan struct{}
@@ -69,19 +69,19 @@ func (g *Group) Recv(rank, tag int, into memreg.List) *Op {
 
 // SendStrided is Send for a face of an array, which goes as one request.
 func (g *Group) SendStrided(rank, tag int, data memreg.Runs) *Op {
-	return g.start(key{rank: rank, tag: tag}, 0, data, g.expect)
+	return g.start(key{rank: rank, tag: tag}, 0, data, g.matchOp)
 }
 
 // RecvStrided is Recv for a face of an array.
 func (g *Group) RecvStrided(rank, tag int, into memreg.Runs) *Op {
-	return g.start(key{rank: rank, tag: tag}, 0, into, g.offer)
+	return g.start(key{rank: rank, tag: tag}, 0, into, g.sendOffer)
 }
 
 // start checks an operation and begins it. One that is wrong fails alone.
-func (g *Group) start(k key, leastTag int, data memreg.Runs, begin func(*Op)) *Op {
+func (g *Group) start(k key, minTag int, data memreg.Runs, begin func(*Op)) *Op {
 	op := &Op{group: g, key: k, data: data, done: make(chan struct{})}
 	var err error
-	if k.rank < 0 || k.rank >= g.Size() || k.tag < leastTag {
+	if k.rank < 0 || k.rank >= g.Size() || k.tag < minTag {
 		err = xfer.Errorf(xfer.ErrInvalid, "rank %d and tag %d, in a group of %d", k.rank, k.tag, g.Size())
 	} else if op.size, err = sizeOf(data); err == nil && len(data.Runs) > 0 {
 		op.data.Runs = append([]memreg.Run(nil), data.Runs...)
@@ -96,39 +96,40 @@ func (g *Group) start(k key, leastTag int, data memreg.Runs, begin func(*Op)) *O
 		op.end(&RankError{g.rank, err})
 	default:
 		if begin(op); g.peers[k.rank].left {
-			g.missLeaver(k.rank)
+			g.failIfWaitingFor(k.rank)
 		}
 	}
 	return op
 }
 
-// tell sends a message, or fails the group. It needs g.mu, as do all that follow.
-func (g *Group) tell(rank int, msg []byte) {
+// sendMessage sends a message, or fails the group. It needs g.mu, as do all that follow.
+func (g *Group) sendMessage(rank int, msg []byte) {
 	if err := g.agent.GenNotif(g.names[rank], msg); err != nil {
 		g.fail(rank, err)
 	}
 }
 
-// hold keeps an operation until a message names it.
-func (g *Group) hold(op *Op) uint64 {
+// addPosted returns a new ID, by which a later message refers to op.
+func (g *Group) addPosted(op *Op) uint64 {
 	g.lastID++
 	g.posted[g.lastID] = op
 	return g.lastID
 }
 
-// offer tells the sender where to write.
-func (g *Group) offer(op *Op) {
-	body := offer{g.hold(op), op.data}.appendTo(nil)
+// sendOffer tells the sender where to write.
+func (g *Group) sendOffer(op *Op) {
+	body := offer{g.addPosted(op), op.data}.appendTo(nil)
 	for most := xfer.MaxNotif - headerSize; len(body) > most; body = body[most:] {
-		g.tell(op.rank, append(header(msgMore, 0, most), body[:most]...))
+		g.sendMessage(op.rank, append(header(msgMore, 0, most), body[:most]...))
 	}
-	g.tell(op.rank, append(header(msgOffer, uint64(op.tag), len(body)), body...))
+	g.sendMessage(op.rank, append(header(msgOffer, uint64(op.tag), len(body)), body...))
 }
 
-// expect and arrive are the two halves of matching.
-func (g *Group) expect(op *Op) { g.match(op.key, func(q *queue) { q.ops = append(q.ops, op) }) }
+// matchOp pairs an operation with the oldest message of its key, or queues it.
+func (g *Group) matchOp(op *Op) { g.match(op.key, func(q *queue) { q.ops = append(q.ops, op) }) }
 
-func (g *Group) arrive(k key, body []byte) {
+// matchMessage pairs a message with the oldest operation of its key, or queues it.
+func (g *Group) matchMessage(k key, body []byte) {
 	g.match(k, func(q *queue) { q.bodies = append(q.bodies, body) })
 }
 
@@ -159,7 +160,7 @@ func (g *Group) match(k key, add func(*queue)) {
 		err = xfer.Errorf(xfer.ErrMismatch, "it receives %d bytes where rank %d sends %d", size, g.rank, op.size)
 	}
 	if err != nil {
-		g.settle(op, err)
+		g.finishSend(op, err)
 	} else {
 		g.write(op)
 	}
@@ -173,23 +174,24 @@ func (g *Group) write(op *Op) {
 		err = g.agent.PostXferReq(op.request)
 	}
 	if err != nil {
-		g.settle(op, err)
+		g.finishSend(op, err)
 		return
 	}
-	op.watched, g.flying = false, append(g.flying, op)
-	g.land()
+	op.watched, g.inFlight = false, append(g.inFlight, op)
+	g.finishSends()
 }
 
-// settle ends a send, unless it only lacks the receiver's newest registrations.
-func (g *Group) settle(op *Op, err error) {
+// finishSend ends a send. If it failed because the receiver's registration is not
+// known here, it requests that metadata instead, once, and is retried with it.
+func (g *Group) finishSend(op *Op, err error) {
 	switch {
 	case g.failure != nil:
 		op.end(g.failure)
 	case err == nil:
 		op.end(nil)
-	case !op.asked && !errors.Is(err, xfer.ErrPeerDown) && (errors.Is(err, xfer.ErrNotRegistered) || errors.Is(err, xfer.ErrStale)):
-		op.asked = true
-		g.tell(op.rank, control{Ask: op.offer.id, Retry: g.hold(op)}.encode())
+	case !op.askedForMetadata && !errors.Is(err, xfer.ErrPeerDown) && (errors.Is(err, xfer.ErrNotRegistered) || errors.Is(err, xfer.ErrStale)):
+		op.askedForMetadata = true
+		g.sendMessage(op.rank, control{MetadataFor: op.offer.id, Retry: g.addPosted(op)}.encode())
 	default:
 		g.fail(op.rank, err)
 		op.end(g.failure)

@@ -12,20 +12,20 @@ import (
 )
 
 // Waiters read the messages themselves, which spares each a hand-off. A
-// goroutine takes over whenever nobody has polled for standBy.
-const standBy = time.Millisecond
+// goroutine takes over whenever nobody has polled for pollGrace.
+const pollGrace = time.Millisecond
 
-// eagerness is how long a waiter polls. With few cores the copy needs them more.
-var eagerness = max(spin.Spare(2*time.Millisecond), 2*spin.Brief)
+// pollTime is how long a waiter polls. With few cores the copy needs them more.
+var pollTime = max(spin.Spare(2*time.Millisecond), 2*spin.Brief)
 
 // Wait returns when the operation has ended. If ctx ends first, or Config.Timeout
 // passes when it has no deadline, the group fails.
 func (op *Op) Wait(ctx context.Context) error {
-	g, eagerness := op.group, eagerness
+	g, pollTime := op.group, pollTime
 	if op.data.Kind == memreg.DRAM && op.size >= 32<<20 {
-		eagerness = 0 // polling would slow the copy by more than parking does
+		pollTime = 0 // polling would slow the copy by more than parking does
 	}
-	if op.ended.Load() || spin.Insist(eagerness, func() bool { return g.poll(op) || ctx.Err() != nil }) && op.ended.Load() {
+	if op.ended.Load() || spin.Insist(pollTime, func() bool { return g.poll(op) || ctx.Err() != nil }) && op.ended.Load() {
 		return op.err
 	}
 	g.polled.Store(false)
@@ -61,9 +61,9 @@ func (g *Group) poll(op *Op) (ended bool) {
 	if !g.polled.Load() {
 		g.polled.Store(true)
 	}
-	if g.pump.TryLock() {
+	if g.readMu.TryLock() {
 		g.handle(g.agent.GetNotifs()...)
-		g.pump.Unlock()
+		g.readMu.Unlock()
 	} else if interrupt := g.interrupt.Swap(nil); interrupt != nil {
 		(*interrupt)()
 	}
@@ -76,18 +76,18 @@ func (g *Group) background() {
 			g.setWatching(false)
 			select {
 			case <-g.wake:
-			case <-time.After(standBy):
+			case <-time.After(pollGrace):
 			}
 			continue
 		}
 		ctx, cancel := context.WithCancel(g.ctx)
 		g.interrupt.Store(&cancel)
 		g.setWatching(true)
-		g.pump.Lock()
-		if note, err := g.agent.WaitNotif(ctx); err == nil { // watchPeers sees to the dead
+		g.readMu.Lock()
+		if note, err := g.agent.WaitNotif(ctx); err == nil { // watchPeers reports dead peers
 			g.handle(note)
 		}
-		g.pump.Unlock()
+		g.readMu.Unlock()
 		cancel()
 	}
 }
@@ -96,17 +96,18 @@ func (g *Group) setWatching(on bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.unwatched = !on
-	g.land()
+	g.finishSends()
 }
 
-// land settles the sends whose request has ended. It needs g.mu.
-func (g *Group) land() {
-	for i := 0; i < len(g.flying); {
-		op := g.flying[i]
+// finishSends finishes the sends whose request has ended. Unless waiters are
+// polling, it starts a goroutine to wait for each of the others. It needs g.mu.
+func (g *Group) finishSends() {
+	for i := 0; i < len(g.inFlight); {
+		op := g.inFlight[i]
 		if state, err := g.agent.GetXferStatus(op.request); state != xfer.InProgress {
-			g.flying = slices.Delete(g.flying, i, i+1)
+			g.inFlight = slices.Delete(g.inFlight, i, i+1)
 			_ = g.agent.ReleaseXferReq(op.request) // it has ended
-			g.settle(op, err)
+			g.finishSend(op, err)
 			continue
 		}
 		if i++; !op.watched && !g.unwatched {
@@ -119,13 +120,14 @@ func (g *Group) land() {
 	}
 }
 
-// watchPeers reports a death through our own inbox, behind all that the rank had sent.
+// watchPeers reports a rank that disconnects. The report goes through our own
+// inbox, so that the messages which that rank sent earlier are handled first.
 func (g *Group) watchPeers() {
 	for event, err := g.agent.WaitEvent(g.ctx); err == nil; event, err = g.agent.WaitEvent(g.ctx) {
 		if rank, member := g.ranks[event.Peer]; member && event.Err != nil {
 			g.running.Go(func() {
 				if event.Orderly || event.Kind == xfer.NotifsLost || errors.Is(event.Err, xfer.ErrTimeout) || g.agent.MakeConnection(g.ctx, event.Peer) != nil {
-					_ = g.agent.GenNotif(g.names[g.rank], control{Down: true, Left: event.Orderly, Failure: newFailure(rank, event.Err)}.encode()) // unless we are closing
+					_ = g.agent.GenNotif(g.names[g.rank], control{Down: true, Left: event.Orderly, Failure: newFailure(rank, event.Err)}.encode()) // it fails only if we are closing
 				}
 			})
 		}
@@ -137,15 +139,15 @@ func (g *Group) handle(notes ...xfer.Notif) {
 	defer g.mu.Unlock()
 	for _, note := range notes {
 		if rank, member := g.ranks[note.From]; member && g.failure == nil {
-			if err := g.receive(rank, note.Msg); err != nil {
+			if err := g.handleMessage(rank, note.Msg); err != nil {
 				g.fail(rank, err)
 			}
 		}
 	}
-	g.land()
+	g.finishSends()
 }
 
-func (g *Group) receive(rank int, msg []byte) error {
+func (g *Group) handleMessage(rank int, msg []byte) error {
 	if len(msg) < headerSize {
 		return errMalformed
 	}
@@ -159,9 +161,9 @@ func (g *Group) receive(rank int, msg []byte) error {
 		if from.pending != nil {
 			body, from.pending = append(from.pending, body...), nil
 		}
-		g.arrive(key{rank, int(number), msg[0] == msgSignal}, body)
+		g.matchMessage(key{rank, int(number), msg[0] == msgSignal}, body)
 	case msgLanded:
-		op, err := g.named(rank, number, false)
+		op, err := g.findPosted(rank, number, false)
 		if err == nil {
 			delete(g.posted, number)
 			op.end(nil)
@@ -172,20 +174,20 @@ func (g *Group) receive(rank int, msg []byte) error {
 		if err != nil {
 			return errMalformed
 		}
-		return g.obey(rank, c)
+		return g.handleControl(rank, c)
 	}
 	return nil
 }
 
-// named finds the operation that a message from rank refers to.
-func (g *Group) named(rank int, id uint64, send bool) (*Op, error) {
-	if op := g.posted[id]; op != nil && op.rank == rank && op.asked == send {
+// findPosted finds the operation that a message from rank refers to.
+func (g *Group) findPosted(rank int, id uint64, send bool) (*Op, error) {
+	if op := g.posted[id]; op != nil && op.rank == rank && op.askedForMetadata == send {
 		return op, nil
 	}
 	return nil, errMalformed
 }
 
-func (g *Group) obey(rank int, c control) error {
+func (g *Group) handleControl(rank int, c control) error {
 	switch {
 	case c.Failure != nil && (c.Failure.Rank < 0 || c.Down && c.Failure.Rank >= g.Size()):
 		return errMalformed
@@ -193,21 +195,21 @@ func (g *Group) obey(rank int, c control) error {
 		g.end(&RankError{c.Failure.Rank, c.Failure})
 	case c.Failure != nil && c.Left:
 		g.peers[c.Failure.Rank].left = true
-		g.missLeaver(c.Failure.Rank)
+		g.failIfWaitingFor(c.Failure.Rank)
 	case c.Failure != nil:
 		g.fail(c.Failure.Rank, c.Failure)
-	case c.Ask != 0:
-		op, err := g.named(rank, c.Ask, false)
+	case c.MetadataFor != 0:
+		op, err := g.findPosted(rank, c.MetadataFor, false)
 		if err != nil {
 			return err
 		}
-		g.describe(op, c.Retry)
+		g.sendMetadata(op, c.Retry)
 	case c.Blob != nil:
 		if _, err := g.agent.LoadRemoteMD(c.Blob); err != nil {
 			return err
 		}
 	case c.Retry != 0:
-		op, err := g.named(rank, c.Retry, true)
+		op, err := g.findPosted(rank, c.Retry, true)
 		if err != nil {
 			return err
 		}
@@ -217,8 +219,8 @@ func (g *Group) obey(rank int, c control) error {
 	return nil
 }
 
-// describe sends the metadata of a receive's memory, in parts that fit a notification.
-func (g *Group) describe(op *Op, retry uint64) {
+// sendMetadata sends the metadata of a receive's memory, in parts that fit a notification.
+func (g *Group) sendMetadata(op *Op, retry uint64) {
 	list, _ := pair(op.data, op.data)
 	for descs := range slices.Chunk(list.Descs, 512) {
 		blob, err := g.agent.GetLocalPartialMD(memreg.List{Kind: list.Kind, Descs: descs})
@@ -226,13 +228,13 @@ func (g *Group) describe(op *Op, retry uint64) {
 			g.fail(g.rank, err)
 			return
 		}
-		g.tell(op.rank, control{Blob: blob}.encode())
+		g.sendMessage(op.rank, control{Blob: blob}.encode())
 	}
-	g.tell(op.rank, control{Retry: retry}.encode())
+	g.sendMessage(op.rank, control{Retry: retry}.encode())
 }
 
-// missLeaver fails the group if anything is waiting for a rank that has left.
-func (g *Group) missLeaver(rank int) {
+// failIfWaitingFor fails the group if anything is waiting for a rank that has left.
+func (g *Group) failIfWaitingFor(rank int) {
 	for op := range g.waiting {
 		if op.rank == rank {
 			g.fail(rank, xfer.Errorf(xfer.ErrPeerDown, "it has left the group"))

@@ -76,7 +76,7 @@ func (s *Symmetric) run(ctx context.Context, handle uintptr, root int, args cuda
 		method, args.Multicast = Multimem, b.multicast
 	}
 	stream := cuda.Stream{Device: b.Descs[0].Device, Handle: handle}
-	if err := s.drain(ctx, stream); err != nil {
+	if err := s.syncStream(ctx, stream); err != nil {
 		return "", err
 	}
 	ours := wire.Marshal([]any{method, s.offset, s.len, args.Element, root})
@@ -92,19 +92,19 @@ func (s *Symmetric) run(ctx context.Context, handle uintptr, root int, args cuda
 		if err := b.driver.Combine(stream, int(blocks), &args); err != nil {
 			return "", g.abort(g.rank, xfer.Errorf(xfer.ErrFault, "%w", err))
 		}
-		if err := s.drain(context.WithoutCancel(ctx), stream); err != nil { // it waits for nobody
+		if err := s.syncStream(context.WithoutCancel(ctx), stream); err != nil { // the kernel depends on no other rank, so it ends
 			return "", err
 		}
 	}
 	return method, g.Barrier(ctx)
 }
 
-// drain waits for the work on a stream.
-func (s *Symmetric) drain(ctx context.Context, stream cuda.Stream) error {
+// syncStream waits for the work on a stream.
+func (s *Symmetric) syncStream(ctx context.Context, stream cuda.Stream) error {
 	g, d := s.group, s.buffer.driver
 	event, err := d.Record(stream)
 	if err == nil {
-		err = cmp.Or(cuda.Await(ctx, d, event, eagerness), d.DestroyEvent(event))
+		err = cmp.Or(cuda.Await(ctx, d, event, pollTime), d.DestroyEvent(event))
 	}
 	if err != nil {
 		return g.abort(g.rank, xfer.Errorf(xfer.ErrFault, "%w", err))
@@ -114,8 +114,8 @@ func (s *Symmetric) drain(ctx context.Context, stream cuda.Stream) error {
 	return nil
 }
 
-// proveMulticast sums known numbers through a new multicast pointer.
-func (g *Group) proveMulticast(ctx context.Context, b *Buffer) error {
+// verifyMulticast sums known numbers through a new multicast pointer.
+func (g *Group) verifyMulticast(ctx context.Context, b *Buffer) error {
 	b.noMulticast = nil
 	probe, values := &Symmetric{group: g, buffer: b, offset: b.extent - probeSize, len: probeSize}, new([probeSize / 4]float32)
 	var pinner runtime.Pinner

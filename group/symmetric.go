@@ -79,8 +79,8 @@ func (g *Group) locate(part memreg.List) (*Symmetric, error) {
 	return nil, xfer.Errorf(xfer.ErrInvalid, "symmetric memory is one range of a buffer from the group's Alloc")
 }
 
-// open passes a file that a rank shares to use.
-func (g *Group) open(ctx context.Context, rank int, name string, use func(*os.File) error) error {
+// useRemoteFile passes a file that a rank shares to use.
+func (g *Group) useRemoteFile(ctx context.Context, rank int, name string, use func(*os.File) error) error {
 	f, err := g.agent.OpenRemoteFile(ctx, g.names[rank], name)
 	if err != nil {
 		return err
@@ -98,7 +98,7 @@ func (g *Group) mapPeers(ctx context.Context, b *Buffer) error {
 		if peers[rank] = b.Descs[0].Addr; rank == g.rank {
 			continue
 		}
-		if err := g.open(ctx, rank, "buffer", func(f *os.File) (err error) {
+		if err := g.useRemoteFile(ctx, rank, "buffer", func(f *os.File) (err error) {
 			peers[rank], err = b.mapPeer(f)
 			return err
 		}); err != nil {
@@ -150,7 +150,7 @@ func (g *Group) addMulticast(ctx context.Context, b *Buffer) error {
 		},
 		func() error {
 			if g.rank != 0 {
-				if err := g.open(ctx, 0, "multicast", func(f *os.File) (err error) {
+				if err := g.useRemoteFile(ctx, 0, "multicast", func(f *os.File) (err error) {
 					object, err = d.ImportMulticast(dev, f)
 					return err
 				}); err != nil {
@@ -161,10 +161,10 @@ func (g *Group) addMulticast(ctx context.Context, b *Buffer) error {
 			return d.JoinMulticast(dev, object)
 		},
 		func() (err error) {
-			b.multicast, err = b.place(func(addr uint64) error { return d.BindMulticast(dev, object, b.Descs[0].Addr, b.extent, addr) })
+			b.multicast, err = b.mapChunk(func(addr uint64) error { return d.BindMulticast(dev, object, b.Descs[0].Addr, b.extent, addr) })
 			return err
 		},
-		func() error { return g.proveMulticast(ctx, b) },
+		func() error { return g.verifyMulticast(ctx, b) },
 	} {
 		var text []byte
 		if err := step(); err != nil {
