@@ -41,6 +41,28 @@ func (a *Agent) GenNotif(peer string, msg []byte) error {
 	})
 }
 
+// TryGenNotif is GenNotif that never waits. Where GenNotif would, it sends nothing and returns false.
+func (a *Agent) TryGenNotif(peer string, msg []byte) (sent bool, err error) {
+	err = a.do("notify", peer, func() error {
+		if len(msg) > xfer.MaxNotif {
+			return notifTooLong(len(msg))
+		}
+		p, err := a.peer(peer)
+		if err == nil {
+			err = p.failure()
+		}
+		if err != nil {
+			return err
+		}
+		var linked bool
+		if sent, linked = p.box.Offer(msg); !linked {
+			p.pursue()
+		}
+		return nil
+	})
+	return sent, err
+}
+
 func (p *peer) awaitRoom() error {
 	ctx, cancel := p.agent.bounded(context.Background(), p.agent.config.Timeout)
 	defer cancel()

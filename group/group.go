@@ -37,20 +37,26 @@ type Group struct {
 	stop      context.CancelFunc
 	running   sync.WaitGroup
 
+	senders sync.WaitGroup // the flushQueue goroutines
+
+	// mu guards the rest. Send and Recv take it, so its holder must never wait: not
+	// for a peer, for room to send, or for a request to end.
 	mu        sync.Mutex
 	queues    map[key]*queue
 	posted    map[uint64]*Op // receives that have been offered, and sends that wait for metadata
 	inFlight  []*Op          // sends whose request is in progress
-	unwatched bool           // waiters are polling those
+	unwatched bool           // waiters are polling inFlight, so no goroutine has to
 	lastID    uint64
 	peers     []peerState
 	failure   error
+	unsent    error // why the first send queue was dropped
 	buffers   map[*Buffer]struct{}
 }
 
 type peerState struct {
-	left    bool
-	pending []byte // the start of a long offer
+	left      bool
+	pending   []byte   // the start of a long offer
+	sendQueue [][]byte // messages for which the agent had no room, oldest first
 }
 
 // RankError is the failure of a group, and the rank that caused it.
@@ -75,33 +81,51 @@ func (g *Group) Agent() *agent.Agent { return g.agent }
 // Name is that of a rank's agent.
 func (g *Group) Name(rank int) string { return g.names[rank] }
 
+// failureGrace is how long Close lets a failed group's queued messages leave.
+const failureGrace = 2 * time.Second
+
 // Close leaves the group, and frees the agent and all symmetric memory. It fails
 // the group only for those who have operations with this member outstanding.
+//
+// It first waits, for Config.Timeout at most, until queued signals have been sent,
+// and reports any that were not.
 func (g *Group) Close() error {
 	g.mu.Lock()
-	if g.failure == nil {
+	healthy, grace := g.failure == nil, min(failureGrace, g.timeout)
+	if healthy {
 		g.end(&RankError{g.rank, xfer.ErrClosed})
+		grace = g.timeout
 	}
 	buffers := g.buffers
 	g.buffers = nil
 	g.mu.Unlock()
+	waitAtMost(&g.senders, grace) // closing the agent ends those that are left
 	g.stop()
 	g.running.Wait()
 	err := g.agent.Close()
+	g.senders.Wait()
 	for b := range buffers {
 		if !errors.Is(err, xfer.ErrHeld) {
 			b.release()
 		}
 	}
+	if healthy && g.unsent != nil { // its writers have ended
+		return errors.Join(err, g.unsent)
+	}
 	return err
 }
 
-// sendToAll ignores errors, which mean that the rank is down or has never joined.
-func (g *Group) sendToAll(msg []byte) {
-	for rank, name := range g.names {
-		if rank != g.rank {
-			_ = g.agent.GenNotif(name, msg)
-		}
+func waitAtMost(wg *sync.WaitGroup, d time.Duration) (finished bool) {
+	done := make(chan struct{})
+	go func() {
+		wg.Wait()
+		close(done)
+	}()
+	select {
+	case <-done:
+		return true
+	case <-time.After(d):
+		return false
 	}
 }
 
@@ -121,12 +145,15 @@ func (g *Group) abort(rank int, err error) error {
 	return g.failure
 }
 
-// end fails every operation. It needs g.mu.
+// end fails every operation. A send in progress ends later, once its request has
+// stopped reading the memory. It needs g.mu.
 func (g *Group) end(failure error) {
 	g.failure = failure
 	for _, op := range g.inFlight {
-		_ = g.agent.ReleaseXferReq(op.request) // the receiver's buffer is its own concern
-		op.end(failure)
+		g.running.Go(func() {
+			_ = g.agent.ReleaseXferReq(op.request) // bytes may still land at the receiver, as the package documents
+			op.end(failure)
+		})
 	}
 	for op := range g.waiting {
 		op.end(failure)

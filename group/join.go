@@ -130,7 +130,7 @@ func (g *Group) admitMembers(ctx context.Context, addr string, own []byte) error
 		case ctx.Err() != nil:
 			return g.abort(missing[0], notJoined(ctx, missing))
 		case note.From == "":
-			g.sendToAll(control{Missing: missing}.encode())
+			g.announce(control{Missing: missing})
 		case err != nil:
 			return g.abort(rank, err)
 		case hello.Failure != nil:
@@ -151,7 +151,7 @@ func (g *Group) admitMembers(ctx context.Context, addr string, own []byte) error
 		}
 	}
 	for rank := range g.Size() {
-		g.sendToAll(control{Blob: blobs[rank], Rank: rank}.encode())
+		g.announce(control{Blob: blobs[rank], Rank: rank})
 	}
 	return nil
 }

@@ -102,14 +102,7 @@ func (g *Group) start(k key, minTag int, data memreg.Runs, begin func(*Op)) *Op 
 	return op
 }
 
-// sendMessage sends a message, or fails the group. It needs g.mu, as do all that follow.
-func (g *Group) sendMessage(rank int, msg []byte) {
-	if err := g.agent.GenNotif(g.names[rank], msg); err != nil {
-		g.fail(rank, err)
-	}
-}
-
-// addPosted returns a new ID, by which a later message refers to op.
+// addPosted returns a new ID, by which a later message refers to op. It needs g.mu, as do all that follow.
 func (g *Group) addPosted(op *Op) uint64 {
 	g.lastID++
 	g.posted[g.lastID] = op

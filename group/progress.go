@@ -39,10 +39,11 @@ func (op *Op) Wait(ctx context.Context) error {
 	case <-op.done:
 	case <-ctx.Done():
 		g.mu.Lock()
-		defer g.mu.Unlock()
 		if !op.ended.Load() {
 			g.fail(op.rank, expired(ctx, "rank %d gave up waiting for it", g.rank))
 		}
+		g.mu.Unlock()
+		<-op.done
 	}
 	return op.err
 }
