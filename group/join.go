@@ -19,8 +19,11 @@ const MaxSize = 1024
 // Config says which group to join, and as whom.
 type Config struct {
 	Rank, Size int
-	// Addr is the "host:port" at which rank 0 listens for the others, who need its
+	// Addr is the "host:port" at which the others reach rank 0. They need its
 	// Agent.Secret. If it is empty they meet in Agent.Directory.
+	//
+	// Rank 0 listens only at that host if it is localhost or a literal address of its
+	// machine. Otherwise it listens at the host of Agent.Listen, by default every interface.
 	Addr string
 	// Name tells groups apart. The default is "group".
 	Name string
@@ -43,7 +46,7 @@ func Join(ctx context.Context, c Config) (*Group, error) {
 		g.ranks[g.names[rank]] = rank
 	}
 	if c.Rank == 0 {
-		c.Agent.MetadataListen = c.Addr
+		c.Agent.MetadataListen = listenAddr(c.Addr)
 	}
 	var err error
 	if g.agent, err = agent.New(g.names[g.rank], c.Agent); err != nil {
@@ -51,8 +54,12 @@ func Join(ctx context.Context, c Config) (*Group, error) {
 	}
 	g.ctx, g.stop = context.WithCancel(context.Background())
 	ctx, cancel := g.bounded(ctx)
-	defer cancel()
-	if err = g.connectMembers(ctx, c.Addr); err != nil {
+	if c.Rank == 0 && c.Agent.MetadataListen != c.Addr {
+		g.running.Go(func() { g.forwardLocalAddrs(ctx, c.Addr) })
+	}
+	err = g.connectMembers(ctx, c.Addr)
+	cancel()
+	if err != nil {
 		return nil, errors.Join(err, g.Close())
 	}
 	return g, nil

@@ -1,8 +1,10 @@
 package group
 
 import (
+	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"syscall"
 	"testing"
 	"time"
@@ -11,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/testenv"
 	"github.com/ferryxfer/ferry/memreg"
 )
 
@@ -86,4 +89,69 @@ func TestNoCallWaitsForAStoppedRank(t *testing.T) {
 	assert.NoError(t, g.Close())
 	assert.NoError(t, child.Wait())
 	assert.NoError(t, other.Close())
+}
+
+// inNamespaces runs the test again in network and mount namespaces of its own, and reports whether this is that run.
+func inNamespaces(t *testing.T) bool {
+	if os.Getenv(childArg) != "" {
+		return true
+	}
+	_, err := exec.LookPath("ip")
+	testenv.Need(t, "iproute2", err)
+	child := childCommand(t, "namespaces")
+	child.Env = append(child.Env, "GODEBUG=netdns=go") // libc could ask a resolver outside
+	child.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS}
+	if os.Geteuid() != 0 {
+		child.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
+		child.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		child.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	testenv.Need(t, "the right to make namespaces", child.Start())
+	require.NoError(t, child.Wait())
+	return false
+}
+
+func TestRankZeroListensWhereTheOthersDial(t *testing.T) {
+	if !inNamespaces(t) {
+		return
+	}
+	hosts := filepath.Join(t.TempDir(), "hosts")
+	check(os.WriteFile(hosts, []byte("127.0.0.1 localhost\n127.0.1.1 debian both\n10.1.0.1 both\n10.2.0.1 second\n10.9.9.9 service\n"), 0o600))
+	check(syscall.Mount("", "/", "", syscall.MS_REC|syscall.MS_PRIVATE, ""))
+	check(syscall.Mount(hosts, "/etc/hosts", "", syscall.MS_BIND, ""))
+	check(exec.CommandContext(t.Context(), "sh", "-ec", "ip link set lo up; ip addr add 10.1.0.1/32 dev lo; ip addr add 10.2.0.1/32 dev lo").Run())
+
+	for _, c := range []struct {
+		listen string
+		hosts  []string // each rank's; a literal stands for what the name resolves to on another machine
+		closed string   // where rank 0 must not listen
+	}{
+		{":0", []string{"debian", "10.1.0.1", "debian"}, ""},
+		{":0", []string{"both", "10.1.0.1", "both"}, ""},
+		{":0", []string{"second", "10.1.0.1", "second"}, ""},
+		{":0", []string{"service", "10.1.0.1"}, ""},
+		{":0", []string{"10.9.9.9", "10.1.0.1"}, ""},
+		{":0", []string{"unknown.invalid", "10.1.0.1"}, ""},
+		{":0", []string{"localhost", "localhost"}, "10.1.0.1"},
+		{":0", []string{"127.0.0.1", "127.0.0.1"}, "10.1.0.1"},
+		{":0", []string{"10.1.0.1", "10.1.0.1"}, "10.2.0.1"},
+		{"10.1.0.1:0", []string{"debian", "10.1.0.1", "debian"}, "10.2.0.1"},
+		{"10.1.0.1:0", []string{"service", "10.1.0.1"}, "10.2.0.1"},
+		{"10.1.0.1:0", []string{"second", "second"}, "127.0.0.1"},
+		{"127.0.0.1:0", []string{"debian", "debian"}, "10.1.0.1"},
+	} {
+		t.Setenv("FERRY_LISTEN", c.listen)
+		groups := make([]*Group, len(c.hosts))
+		together(len(groups), func(rank int) {
+			var err error
+			groups[rank], err = Join(t.Context(), Config{Rank: rank, Size: len(groups), Addr: c.hosts[rank] + ":29500", Timeout: 20 * time.Second})
+			assert.NoError(t, err, "%+v", c)
+		})
+		require.NotContains(t, groups, (*Group)(nil))
+		if c.closed != "" {
+			_, err := net.Dial("tcp", c.closed+":29500")
+			assert.ErrorIs(t, err, syscall.ECONNREFUSED, "%+v", c)
+		}
+		together(len(groups), func(rank int) { assert.NoError(t, groups[rank].Close()) })
+	}
 }
