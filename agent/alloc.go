@@ -3,11 +3,10 @@ package agent
 import (
 	"context"
 	"errors"
+	"os"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/internal/cuda"
-	"github.com/ferryxfer/ferry/internal/hostmem"
-	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/alloc"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -18,8 +17,12 @@ type Buffer struct {
 	// Bytes is the memory itself, for DRAM. It starts zeroed; VRAM does not.
 	Bytes []byte
 
-	free func()
+	memory *alloc.Memory
 }
+
+// File is how another process on this host maps the buffer: see ShareFile. It is nil
+// for VRAM that is not Shareable. It belongs to the buffer, and is closed with it.
+func (b *Buffer) File() *os.File { return b.memory.File }
 
 // Alloc returns n registered bytes of the kind that peers on this host reach
 // fastest: they map it, with no system call or help from this process.
@@ -27,12 +30,21 @@ func (a *Agent) Alloc(kind memreg.Kind, n uint64, opts ...MemOption) (*Buffer, e
 	var b *Buffer
 	err := a.do("allocate", "", func() error {
 		o := applyMemOptions(opts)
-		made, prepare, err := allocate(kind, n, o.device)
+		allocate := alloc.New
+		if o.shareable {
+			allocate = alloc.NewShareable
+		}
+		m, err := allocate(kind, n, o.device)
 		if err != nil {
 			return err
 		}
+		made := &Buffer{List: memreg.List{Kind: kind, Descs: []memreg.Desc{m.Desc}}, Bytes: m.Bytes, memory: m}
+		var prepare func(*memreg.Region)
+		if kind == memreg.DRAM {
+			prepare = func(r *memreg.Region) { backend.Share(r, m.File) }
+		}
 		if err := a.register(made.List, o, prepare); err != nil {
-			made.free()
+			m.Free()
 			return err
 		}
 		a.memory.mu.Lock()
@@ -41,40 +53,6 @@ func (a *Agent) Alloc(kind memreg.Kind, n uint64, opts ...MemOption) (*Buffer, e
 		return nil
 	})
 	return b, err
-}
-
-func allocate(kind memreg.Kind, n uint64, device int) (b *Buffer, prepare func(*memreg.Region), err error) {
-	if n == 0 || !kind.Valid() {
-		return nil, nil, xfer.Errorf(xfer.ErrInvalid, "%d bytes of %v", n, kind)
-	}
-	b = &Buffer{List: memreg.List{Kind: kind, Descs: []memreg.Desc{{Len: n, Device: device}}}}
-	if kind == memreg.DRAM {
-		if total := hostmem.Total(); n > total {
-			return nil, nil, xfer.Errorf(xfer.ErrLimit, "%d bytes, on a host that has %d", n, total)
-		}
-		mem, file, err := hostmem.NewShared(n)
-		if err != nil {
-			return nil, nil, xfer.Errorf(xfer.ErrLimit, "%w", err)
-		}
-		hostmem.Populate(mem)
-		b.Bytes, b.Descs[0].Addr = mem, hostmem.Addr(mem)
-		b.free = func() {
-			hostmem.Unmap(mem)
-			link.CloseFiles(file)
-		}
-		return b, func(r *memreg.Region) { backend.Share(r, file) }, nil
-	}
-	driver, err := cuda.Open()
-	if err != nil {
-		return nil, nil, xfer.Errorf(xfer.ErrNotSupported, "%w", err)
-	}
-	addr, err := driver.Alloc(device, n)
-	if err != nil {
-		return nil, nil, xfer.Errorf(xfer.ErrFault, "%w", err)
-	}
-	b.Descs[0].Addr = addr
-	b.free = func() { _ = driver.Free(device, addr) } // fails only if the context is dead
-	return b, nil, nil
 }
 
 // Free deregisters b, as DeregisterMem does, and frees it. It fails if another
@@ -93,7 +71,7 @@ func (a *Agent) Free(ctx context.Context, b *Buffer) error {
 		delete(m.buffers, b)
 		m.mu.Unlock()
 		if mine {
-			b.free()
+			b.memory.Free()
 		}
 		return nil
 	})

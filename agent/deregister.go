@@ -232,7 +232,7 @@ func (a *Agent) releaseMemory() (holders []string) {
 		r.Forget()
 	}
 	for _, b := range buffers {
-		b.free()
+		b.memory.Free()
 	}
 	return nil
 }

@@ -47,8 +47,9 @@ func (m *memory) advance() {
 type MemOption func(*memOptions)
 
 type memOptions struct {
-	label  string
-	device int
+	label     string
+	device    int
+	shareable bool
 }
 
 // WithLabel names the regions, so that peers can find them with RemoteList.
@@ -56,6 +57,10 @@ func WithLabel(label string) MemOption { return func(o *memOptions) { o.label = 
 
 // OnDevice sets the Device of memory from Alloc or RegisterBytes. The default is 0.
 func OnDevice(device int) MemOption { return func(o *memOptions) { o.device = device } }
+
+// Shareable gives VRAM from Alloc a File, as DRAM always has. It then takes a
+// multiple of 2 MiB, and a GPU that has CUDA's virtual memory API.
+func Shareable() MemOption { return func(o *memOptions) { o.shareable = true } }
 
 func applyMemOptions(opts []MemOption) (o memOptions) {
 	for _, opt := range opts {

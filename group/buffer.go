@@ -5,6 +5,8 @@ import (
 	"os"
 	"slices"
 
+	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/alloc"
 	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/memreg"
@@ -17,60 +19,49 @@ type Buffer struct {
 	// Bytes is the memory itself, for DRAM.
 	Bytes []byte
 
-	driver cuda.Driver // nil for DRAM
-	extent uint64      // with the probe and the rounding
-	file   *os.File
-	undo   []func()
+	memory *agent.Buffer // for VRAM, it is longer by probeSize
+	driver cuda.Driver   // nil for DRAM
+	extent uint64        // the size of the mapping, here and in every peer
+
+	// The group's lock guards these.
+	users   int  // the calls between acquire and release
+	freeing bool // a Free is in progress
 
 	// Rendezvous sets these.
 	peers       []uint64
 	multicast   uint64
 	noMulticast error
+	undo        []func() // unmaps them, last first
 }
 
-// probeSize is kept at the end of each allocation, for the test of its multicast pointer.
+// probeSize is kept at the end of each GPU allocation, for the test of its multicast pointer.
 const probeSize = 256
 
 // Alloc returns n bytes of host memory, or of the memory of a GPU.
 func (g *Group) Alloc(kind memreg.Kind, n uint64, device int) (*Buffer, error) {
-	if n == 0 || n > 1<<46 || !kind.Valid() {
+	if n == 0 || n > 1<<46 {
 		return nil, &RankError{g.rank, xfer.Errorf(xfer.ErrInvalid, "%d bytes of %v", n, kind)}
 	}
-	b := &Buffer{List: memreg.List{Kind: kind, Descs: []memreg.Desc{{Len: n, Device: device}}}, extent: n}
-	err := b.allocate()
-	if err == nil {
-		err = g.agent.RegisterMem(b.List)
+	b, size := &Buffer{extent: n}, n
+	var err error
+	if kind == memreg.VRAM {
+		if b.driver, err = cuda.Open(); err != nil {
+			return nil, &RankError{g.rank, xfer.Errorf(xfer.ErrNotSupported, "%w", err)}
+		}
+		size += probeSize
+		b.extent = alloc.ChunkSize(size)
 	}
+	if b.memory, err = g.agent.Alloc(kind, size, agent.OnDevice(device), agent.Shareable()); err != nil {
+		return nil, &RankError{g.rank, err}
+	}
+	b.List, b.Bytes = b.memory.Slice(0, n), b.memory.Bytes
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if err == nil && g.buffers == nil {
-		err = xfer.ErrClosed
-	}
-	if err != nil {
-		b.release()
-		return nil, &RankError{g.rank, err}
+	if g.closed { // closing the agent frees the memory
+		return nil, &RankError{g.rank, xfer.ErrClosed}
 	}
 	g.buffers[b] = struct{}{}
 	return b, nil
-}
-
-func (b *Buffer) allocate() (err error) {
-	d := &b.Descs[0]
-	if b.Kind == memreg.DRAM {
-		b.Bytes, b.file, err = hostmem.NewShared(d.Len)
-		d.Addr, b.undo = hostmem.Addr(b.Bytes), append(b.undo, func() { hostmem.Unmap(b.Bytes) })
-	} else if b.driver, err = cuda.Open(); err != nil {
-		return xfer.Errorf(xfer.ErrNotSupported, "%w", err)
-	} else {
-		b.extent = (d.Len + probeSize + cuda.ChunkGranularity - 1) &^ (cuda.ChunkGranularity - 1)
-		if d.Addr, err = b.mapChunk(func(addr uint64) error { return b.driver.CreateChunk(d.Device, addr, b.extent, true) }); err == nil {
-			b.file, err = b.driver.ExportChunk(d.Device, d.Addr)
-		}
-	}
-	if err != nil {
-		return xfer.Errorf(xfer.ErrFault, "%w", err)
-	}
-	return nil
 }
 
 // mapChunk has f map GPU memory of the buffer's extent at a new address.
@@ -93,33 +84,67 @@ func (b *Buffer) mapPeer(f *os.File) (uint64, error) {
 	return hostmem.Addr(mem), err
 }
 
-func (b *Buffer) release() {
+// unmapPeers undoes Rendezvous. Nothing else may be using b.
+func (b *Buffer) unmapPeers() {
 	for _, undo := range slices.Backward(b.undo) {
 		undo()
 	}
-	_ = b.file.Close() // nothing was written through it
 	b.undo, b.peers = nil, nil
+}
+
+// acquire keeps Free and Close from unmapping b until release. It needs g.mu, and
+// fails if either has begun.
+func (g *Group) acquire(b *Buffer) error {
+	if _, mine := g.buffers[b]; g.closed {
+		return xfer.ErrClosed
+	} else if !mine || b.freeing {
+		return xfer.Errorf(xfer.ErrInvalid, "the buffer is not from this group's Alloc, or has been freed")
+	}
+	b.users++
+	g.bufferUsers.Add(1)
+	return nil
+}
+
+func (g *Group) release(b *Buffer) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	b.users--
+	g.bufferUsers.Done()
 }
 
 // Free ends this member's use of a buffer, and of the peers' that it has mapped
 // with it. The memory itself lasts until every member has done the same.
+//
+// It fails with ErrHeld while a transfer, a peer, another registration or one of
+// the group's calls can touch the buffer. After an error b is still mapped: call again.
 func (g *Group) Free(ctx context.Context, b *Buffer) error {
-	g.mu.Lock()
-	_, mine := g.buffers[b]
-	delete(g.buffers, b)
-	g.mu.Unlock()
-	if !mine {
-		return &RankError{g.rank, xfer.Errorf(xfer.ErrInvalid, "the buffer is not from this group's Alloc, or has been freed")}
+	if err := g.beginFree(b); err != nil {
+		return &RankError{g.rank, err}
 	}
-	err := g.agent.DeregisterMem(ctx, b.List)
+	defer g.release(b)
+	err := g.agent.Free(ctx, b.memory)
 	if err == nil {
-		b.release()
-		return nil
+		b.unmapPeers()
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.buffers != nil {
-		g.buffers[b] = struct{}{}
+	if b.freeing = false; err != nil {
+		return &RankError{g.rank, err}
 	}
-	return &RankError{g.rank, err}
+	delete(g.buffers, b)
+	return nil
+}
+
+// beginFree acquires b for the caller alone.
+func (g *Group) beginFree(b *Buffer) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if _, mine := g.buffers[b]; mine && b.users > 0 {
+		return xfer.Errorf(xfer.ErrHeld, "by a Rendezvous, AllReduce, Broadcast or Free that is in progress")
+	}
+	err := g.acquire(b)
+	if err == nil {
+		b.freeing = true
+	}
+	return err
 }

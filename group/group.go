@@ -37,7 +37,8 @@ type Group struct {
 	stop      context.CancelFunc
 	running   sync.WaitGroup
 
-	senders sync.WaitGroup // the flushQueue goroutines
+	senders     sync.WaitGroup // the flushQueue goroutines
+	bufferUsers sync.WaitGroup // the sum of every Buffer's users
 
 	// mu guards the rest. Send and Recv take it, so its holder must never wait: not
 	// for a peer, for room to send, or for a request to end.
@@ -49,6 +50,7 @@ type Group struct {
 	lastID    uint64
 	peers     []peerState
 	failure   error
+	closed    bool
 	unsent    error // why the first send queue was dropped
 	buffers   map[*Buffer]struct{}
 }
@@ -89,6 +91,9 @@ const failureGrace = 2 * time.Second
 //
 // It first waits, for Config.Timeout at most, until queued signals have been sent,
 // and reports any that were not.
+//
+// If it fails with ErrHeld, the memory stays mapped. Either a peer can still touch
+// it, as in Agent.Close, or a kernel has yet to end: then call again.
 func (g *Group) Close() error {
 	g.mu.Lock()
 	healthy, grace := g.failure == nil, min(failureGrace, g.timeout)
@@ -96,21 +101,28 @@ func (g *Group) Close() error {
 		g.end(&RankError{g.rank, xfer.ErrClosed})
 		grace = g.timeout
 	}
-	buffers := g.buffers
-	g.buffers = nil
+	g.closed = true
 	g.mu.Unlock()
 	waitAtMost(&g.senders, grace) // closing the agent ends those that are left
 	g.stop()
 	g.running.Wait()
+	if !waitAtMost(&g.bufferUsers, max(failureGrace, g.timeout)) {
+		return &RankError{g.rank, xfer.Errorf(xfer.ErrHeld, "by a call on symmetric memory that has not returned")}
+	}
 	err := g.agent.Close()
 	g.senders.Wait()
-	for b := range buffers {
-		if !errors.Is(err, xfer.ErrHeld) {
-			b.release()
+
+	g.mu.Lock()
+	buffers, unsent := g.buffers, g.unsent
+	g.buffers = nil
+	g.mu.Unlock()
+	if !errors.Is(err, xfer.ErrHeld) {
+		for b := range buffers {
+			b.unmapPeers()
 		}
 	}
-	if healthy && g.unsent != nil { // its writers have ended
-		return errors.Join(err, g.unsent)
+	if healthy && unsent != nil {
+		return errors.Join(err, unsent)
 	}
 	return err
 }

@@ -51,11 +51,12 @@ func (s *Symmetric) AllReduce(ctx context.Context, dtype DType, stream uintptr) 
 
 // Broadcast is like AllReduce, and copies the root's range over every other.
 func (s *Symmetric) Broadcast(ctx context.Context, root int, stream uintptr) (Method, error) {
-	g, peers := s.group, s.buffer.peers
+	g := s.group
 	if root < 0 || root >= g.Size() {
 		return "", g.abort(g.rank, xfer.Errorf(xfer.ErrInvalid, "root %d, in a group of %d", root, g.Size()))
 	}
 	return s.run(ctx, stream, root, cuda.CombineArgs{Begin: s.offset, End: s.offset + s.len}, func(multicast bool) (from, to []uint64) {
+		peers := s.buffer.peers
 		switch {
 		case multicast && g.rank == root:
 			to = peers
@@ -69,14 +70,24 @@ func (s *Symmetric) Broadcast(ctx context.Context, root int, stream uintptr) (Me
 // run launches the kernel between two barriers. They are on the host, so that a dead rank cannot hang a GPU.
 func (s *Symmetric) run(ctx context.Context, handle uintptr, root int, args cuda.CombineArgs, ends func(multicast bool) (from, to []uint64)) (Method, error) {
 	g, b, method := s.group, s.buffer, PeerAccess
-	if b.driver == nil || b.peers == nil || g.Size() > cuda.MaxRanks {
+	g.mu.Lock()
+	err := g.acquire(b)
+	g.mu.Unlock()
+	if err == nil {
+		defer g.release(b)
+	}
+	if err != nil || b.driver == nil || g.Size() > cuda.MaxRanks {
 		return "", g.abort(g.rank, xfer.Errorf(xfer.ErrNotSupported, "it takes GPU memory that has not been freed, and at most %d ranks", cuda.MaxRanks))
 	}
 	if b.noMulticast == nil && !s.Unicast {
 		method, args.Multicast = Multimem, b.multicast
 	}
 	stream := cuda.Stream{Device: b.Descs[0].Device, Handle: handle}
-	if err := s.syncStream(ctx, stream); err != nil {
+	// Close does not have to wait for the application's own work on the stream.
+	untilClose, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(g.ctx, cancel)()
+	if err := s.syncStream(untilClose, stream); err != nil {
 		return "", err
 	}
 	ours := wire.Marshal([]any{method, s.offset, s.len, args.Element, root})

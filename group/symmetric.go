@@ -51,7 +51,8 @@ func (g *Group) Rendezvous(ctx context.Context, part memreg.List) (*Symmetric, e
 		return nil, g.abort(g.rank, err)
 	}
 	b := s.buffer
-	defer g.agent.ShareFile("buffer", b.file)()
+	defer g.release(b)
+	defer g.agent.ShareFile("buffer", b.memory.File())()
 	ours := shape{b.Kind, b.extent, s.offset, s.len, b.peers != nil}
 	all, err := g.allGather(ctx, wire.Marshal(&ours))
 	for rank := 0; err == nil && rank < len(all); rank++ {
@@ -68,12 +69,13 @@ func (g *Group) Rendezvous(ctx context.Context, part memreg.List) (*Symmetric, e
 	return s, nil
 }
 
+// locate finds the buffer that holds part, and acquires it.
 func (g *Group) locate(part memreg.List) (*Symmetric, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for b := range g.buffers {
 		if len(part.Descs) == 1 && part.Kind == b.Kind && b.Descs[0].Contains(part.Descs[0].Addr, part.Descs[0].Len) {
-			return &Symmetric{group: g, buffer: b, offset: part.Descs[0].Addr - b.Descs[0].Addr, len: part.Descs[0].Len}, nil
+			return &Symmetric{group: g, buffer: b, offset: part.Descs[0].Addr - b.Descs[0].Addr, len: part.Descs[0].Len}, g.acquire(b)
 		}
 	}
 	return nil, xfer.Errorf(xfer.ErrInvalid, "symmetric memory is one range of a buffer from the group's Alloc")

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -142,4 +143,48 @@ func TestSymmetricMemoryNeedsAgreementAndOneHost(t *testing.T) {
 		_, err := g.Rendezvous(t.Context(), must(g.Alloc(memreg.DRAM, 100, 0)).List)
 		assert.ErrorIs(t, err, xfer.ErrNotSupported)
 	})
+}
+
+func TestFreeKeepsMemoryThatAnotherRegistrationCovers(t *testing.T) {
+	for _, kind := range []memreg.Kind{memreg.DRAM, memreg.VRAM} {
+		run(t, 1, agent.Config{}, func(g *Group) {
+			b := must(g.Alloc(kind, 5000, gpuOf(g)))
+			for _, part := range []memreg.List{b.List, b.Slice(100, 100)} {
+				check(g.Agent().RegisterMem(part))
+				assert.ErrorIs(t, g.Free(t.Context(), b), xfer.ErrHeld)
+				assert.NoError(t, rawmem.Fill(kind, b.Descs[0], rawmem.Pattern(1)))
+				check(g.Agent().DeregisterMem(t.Context(), part))
+			}
+			assert.NoError(t, g.Free(t.Context(), b))
+		})
+	}
+}
+
+func TestFreeAndCloseDuringACollective(t *testing.T) {
+	closed := make(chan struct{})
+	run(t, 2, agent.Config{}, func(g *Group) {
+		b := must(g.Alloc(memreg.VRAM, 1000, gpuOf(g)))
+		s := must(g.Rendezvous(t.Context(), b.List))
+		if g.Rank() == 1 { // it never takes part
+			<-closed
+			return
+		}
+		defer close(closed)
+		ended := make(chan error, 1)
+		go func() {
+			_, err := s.AllReduce(t.Context(), Float32, 0)
+			ended <- err
+		}()
+		assert.Eventually(t, func() bool {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			return b.users > 0
+		}, time.Minute, time.Millisecond)
+		assert.ErrorIs(t, g.Free(t.Context(), b), xfer.ErrHeld)
+		assert.NoError(t, g.Close())
+		assert.ErrorIs(t, <-ended, xfer.ErrClosed)
+	})
+	if fake != nil {
+		assert.Equal(t, cudafake.Held{}, fake.Held())
+	}
 }
