@@ -8,6 +8,7 @@ package metadata
 import (
 	"bytes"
 	"hash/crc32"
+	"slices"
 
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
@@ -101,6 +102,9 @@ func Encode(m *Metadata) []byte {
 }
 
 // Decode checks and opens a blob. Its errors wrap xfer.ErrBadMetadata or xfer.ErrLimit.
+//
+// It skips what a later release may add to the format: unknown fields, and regions
+// and scope entries of an unknown memory kind.
 func Decode(blob []byte) (*Metadata, error) {
 	if len(blob) > MaxSize {
 		return nil, xfer.Errorf(xfer.ErrLimit, "%d bytes of metadata; the most is %d", len(blob), MaxSize)
@@ -122,6 +126,8 @@ func Decode(blob []byte) (*Metadata, error) {
 	if err := wire.Unmarshal(e.Body, m); err != nil {
 		return nil, bad("%w", err)
 	}
+	m.Regions = slices.DeleteFunc(m.Regions, func(r Region) bool { return !r.Range.known() })
+	m.Scope = slices.DeleteFunc(m.Scope, func(r Range) bool { return !r.known() })
 	if err := m.check(); err != nil {
 		return nil, err
 	}
@@ -138,7 +144,9 @@ func (c *Card) Check() error {
 	return nil
 }
 
-func (r Range) valid() bool { return r.Kind.Valid() && r.Len > 0 && !r.Desc().Wraps() }
+func (r Range) known() bool { return r.Kind == memreg.DRAM || r.Kind == memreg.VRAM }
+
+func (r Range) valid() bool { return r.Len > 0 && !r.Desc().Wraps() }
 
 func (m *Metadata) check() error {
 	if err := m.Card.Check(); err != nil {

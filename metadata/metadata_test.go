@@ -32,6 +32,7 @@ func TestVersion1Opens(t *testing.T) {
 	m, err := Decode(blob)
 	require.NoError(t, err)
 	assert.Equal(t, sample(), m)
+	assert.Equal(t, blob, Encode(m))
 }
 
 func TestEveryDamagedBlobIsRefused(t *testing.T) {
@@ -58,7 +59,7 @@ func TestNonsenseIsNamed(t *testing.T) {
 		"region 0 (DRAM":            func(m *Metadata) { m.Regions[0].Range.Len = 1<<64 - 1 },
 		"region 1 has generation 2": func(m *Metadata) { m.Regions[1].Gen = 2 },
 		"on GPU 1 of 1":             func(m *Metadata) { m.Regions[1].GPU = 1 },
-		"scope entry 0":             func(m *Metadata) { m.Scope[0].Kind = 5 },
+		"scope entry 0":             func(m *Metadata) { m.Scope[0].Len = 0 },
 	} {
 		m := sample()
 		spoil(m)
@@ -70,7 +71,42 @@ func TestNonsenseIsNamed(t *testing.T) {
 	assert.ErrorContains(t, err, "upgrade ferry")
 }
 
+// laterBody is sample as a later release might write it.
+func laterBody() []byte {
+	m, extra := sample(), map[string]any{"a": []any{1, "b"}}
+	return wire.Marshal(map[string]any{
+		"card": map[string]any{
+			"name": m.Card.Name, "incarnation": m.Card.Incarnation, "started": m.Card.Started, "rack": extra,
+			"host": m.Card.Host, "process": m.Card.Process, "backends": m.Card.Backends,
+		},
+		"token": m.Token, "socket": m.Socket, "addrs": m.Addrs, "seq": m.Seq, "gpus": m.GPUs, "partial": true, "rails": extra,
+		"regions": [][]any{
+			{[]any{2, 0, 0, 0}, 1, "", 0, false},
+			{[]any{0, 4096, 100, 0, extra}, 2, "inbox", 0, true, extra, nil},
+			{[]any{256, 4096, 100, 0}, 3, "", 0, false},
+			{[]any{-1, "bucket/key"}, extra},
+			{[]any{1, 1 << 46, 1 << 36, 7}, 8, "", 0, false, 1.5},
+		},
+		"scope": [][]any{{257, 1, 1, 0}, {0, 4096, 1, 0, extra}, {9}},
+	})
+}
+
+func TestUnknownFieldsAndKindsAreSkipped(t *testing.T) {
+	m, err := Decode(seal(Version, laterBody()))
+	require.NoError(t, err)
+	assert.Equal(t, sample(), m)
+}
+
+func TestMissingFieldsAreRefused(t *testing.T) {
+	for _, region := range [][]any{nil, {}, {[]any{}}, {[]any{0, 1, 1}, 1, "", 0, false}, {[]any{0, 1, 1, 0}, 1, "", 0}} {
+		_, err := Decode(seal(Version, wire.Marshal(map[string]any{"card": sample().Card, "seq": 1, "regions": []any{region}})))
+		require.ErrorIs(t, err, xfer.ErrBadMetadata, region)
+		require.ErrorContains(t, err, "has only")
+	}
+}
+
 func FuzzDecode(f *testing.F) {
+	f.Add(laterBody())
 	f.Add(wire.Marshal(sample()))
 	f.Add([]byte("\x81\xa7regions\xdd\x7f\xff\xff\xff"))
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -88,4 +124,16 @@ func FuzzDecode(f *testing.F) {
 			}
 		}
 	})
+}
+
+func BenchmarkDecode100000Regions(b *testing.B) {
+	m := &Metadata{Card: Card{Name: "a"}, Seq: 100_000}
+	for i := range m.Seq {
+		m.Regions = append(m.Regions, Region{Range: Range{Addr: 1<<46 + i<<12, Len: 2048}, Gen: i + 1})
+	}
+	blob := Encode(m)
+	for b.Loop() {
+		_, err := Decode(blob)
+		require.NoError(b, err)
+	}
 }
