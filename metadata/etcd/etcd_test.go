@@ -204,7 +204,7 @@ func TestVersion1EntryOpens(t *testing.T) {
 	require.NoError(t, reader.FetchRemoteMD(t.Context(), "décode-0", "", ""))
 	assert.Len(t, must(reader.RemoteRegions("décode-0")), 2)
 
-	must(client.Put(t.Context(), "/ferry/next/entry/", `{"version":2}`))
+	must(client.Put(t.Context(), "/ferry/next/entry/", `{"version":3}`))
 	require.ErrorContains(t, reader.FetchRemoteMD(t.Context(), "next", "", ""), "a later release")
 }
 

@@ -2,11 +2,10 @@ package etcd
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -33,7 +32,8 @@ type claim struct {
 	lease   clientv3.LeaseID
 	kept    bool
 	entries map[string][]byte
-	stale   map[string]bool // the labels that etcd may not have as they are
+	stale   map[string]bool     // the labels that etcd may not have as they are
+	logs    map[string]entryLog // what etcd is known to have under this lease, by label
 }
 
 // Publish implements metadata.Directory.
@@ -43,7 +43,7 @@ func (d *Directory) Publish(ctx context.Context, card *metadata.Card, label stri
 	if c == nil {
 		c = &claim{
 			Directory: d, name: card.Name, incarnation: fmt.Sprintf("%x", card.Incarnation),
-			lock: make(chan struct{}, 1), entries: map[string][]byte{}, stale: map[string]bool{},
+			lock: make(chan struct{}, 1), entries: map[string][]byte{}, stale: map[string]bool{}, logs: map[string]entryLog{},
 		}
 		c.ctx, c.stop = context.WithCancel(d.client.Ctx())
 		d.claims[card.Incarnation] = c
@@ -87,6 +87,7 @@ func (c *claim) sync(ctx context.Context) error {
 		if err := c.acquire(ctx); err != nil {
 			return err
 		}
+		clear(c.logs)
 		for label := range c.entries {
 			c.stale[label] = true
 		}
@@ -132,30 +133,49 @@ func (c *claim) acquire(ctx context.Context) error {
 	}
 }
 
-// put writes the parts, and then switches the entry to them in one step.
+// put brings one entry up to date. It writes the new parts, and then switches the entry to them in one step.
 func (c *claim) put(ctx context.Context, label string) error {
-	blob, m, leased := c.entries[label], manifest{Version: version}, clientv3.WithLease(c.lease)
-	if blob != nil {
-		m.Sum = fmt.Sprintf("%x", sha256.Sum256(blob))
+	blob, before, leased := c.entries[label], c.logs[label], clientv3.WithLease(c.lease)
+	// After a failure there is no telling what etcd has, so the next try starts a new log.
+	delete(c.logs, label)
+	after, delta := before.extend(blob)
+	entry, arrival, prefix := c.key(c.name, "entry", label), c.arrivalKey(c.name, label), c.logPrefix(c.name, label, after.Log)
+
+	var ops []clientv3.Op
+	for part := range slices.Chunk(delta, partSize) {
+		ops = append(ops, clientv3.OpPut(partKey(prefix, after.Parts), string(part), leased))
+		after.Parts++
 	}
-	all := c.key(c.name, "part", label) + "/"
-	ours := all + m.Sum + "/"
-	for at := 0; at < len(blob); at += partSize {
-		if _, err := c.client.Put(ctx, fmt.Sprintf("%s%06d", ours, at/partSize), string(blob[at:min(len(blob), at+partSize)]), leased); err != nil {
+	for ; len(ops) > 1; ops = ops[1:] { // the last part goes with the manifest
+		if _, err := c.client.Do(ctx, ops[0]); err != nil {
 			return err
 		}
 	}
-	value, _ := json.Marshal(m) // it has only plain fields
-	done, err := c.client.Txn(ctx).If(c.isOurs()).Then(
-		clientv3.OpPut(c.key(c.name, "entry", label), string(value), leased),
-		clientv3.OpDelete(all, clientv3.WithRange(ours)),
-		clientv3.OpDelete(clientv3.GetPrefixRangeEnd(ours), clientv3.WithRange(clientv3.GetPrefixRangeEnd(all))),
-	).Commit()
-	if err == nil && !done.Succeeded {
-		c.lease = clientv3.NoLease
-		return errors.New("the agent's lease has run out")
+	ops = append(ops, clientv3.OpPut(entry, after.encode(), leased))
+	conditions := []clientv3.Cmp{c.isOurs()}
+	if after.deltas > 1 {
+		conditions = append(conditions, clientv3.Compare(clientv3.Value(entry), "=", before.encode()))
+	} else {
+		all := c.key(c.name, "part", label) + "/"
+		ops = append(ops, clientv3.OpDelete(all, clientv3.WithRange(prefix)),
+			clientv3.OpDelete(clientv3.GetPrefixRangeEnd(prefix), clientv3.WithRange(clientv3.GetPrefixRangeEnd(all))))
 	}
-	return err
+	if blob == nil {
+		ops = append(ops, clientv3.OpDelete(arrival))
+	} else if before.blob == nil {
+		ops = append(ops, clientv3.OpPut(arrival, "", leased))
+	}
+
+	done, err := c.client.Txn(ctx).If(conditions...).Then(ops...).Commit()
+	if err != nil {
+		return err
+	}
+	if !done.Succeeded {
+		c.lease = clientv3.NoLease
+		return errors.New("the agent's lease has run out, or its keys were changed")
+	}
+	c.logs[label] = after
+	return nil
 }
 
 // keep renews the lease, and takes a new one if etcd has dropped it.

@@ -5,11 +5,15 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
+	"io"
 	"net"
+	"net/http"
 	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -95,6 +99,16 @@ func (s *server) client() *clientv3.Client {
 	c := must(clientv3.New(clientv3.Config{Endpoints: []string{s.url}, TLS: s.tls, Logger: zap.NewNop()}))
 	s.t.Cleanup(func() { _ = c.Close() }) // a test may have closed it
 	return c
+}
+
+// metric reads one of etcd's Prometheus metrics.
+func (s *server) metric(name string) int {
+	response, err := http.Get(s.url + "/metrics")
+	require.NoError(s.t, err)
+	defer response.Body.Close()
+	match := regexp.MustCompile(`(?m)^` + name + ` (.*)$`).FindSubmatch(must(io.ReadAll(response.Body)))
+	require.NotNil(s.t, match, name)
+	return int(must(strconv.ParseFloat(string(match[1]), 64)))
 }
 
 func eventually(t *testing.T, what string, condition func() bool) {
