@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/discovery"
 	"github.com/ferryxfer/ferry/internal/gate"
 	"github.com/ferryxfer/ferry/internal/link"
 	"github.com/ferryxfer/ferry/internal/mail"
@@ -35,13 +36,13 @@ type Agent struct {
 	host     *backend.Host
 	backends []instance
 
-	latestMD atomic.Pointer[encodedMD]
-	memory   memory
-	peers    peers
-	inbox    *mail.Inbox
-	events   events
-	listing  listing
-	files    sync.Map // from ShareFile, by name
+	latestMD  atomic.Pointer[encodedMD]
+	memory    memory
+	peers     peers
+	inbox     *mail.Inbox
+	events    events
+	directory *discovery.Directory
+	files     sync.Map // from ShareFile, by name
 	// shared is the identity of all who have the secret.
 	shared       func() (*link.Identity, error)
 	metadataAddr string
@@ -92,6 +93,7 @@ func start(name string, config Config) (*Agent, error) {
 	a.ctx, a.stop = context.WithCancel(context.Background())
 	a.lastCall, a.stopWaiting = context.WithCancel(context.Background())
 	a.shared, a.memory.changed = sync.OnceValues(config.sharedIdentity), make(chan struct{}, 1)
+	a.directory = discovery.NewDirectory(config.Directory, &a.card, config.Timeout, discoverable{a})
 	a.memory.init()
 	a.peers.init()
 	if err = a.startBackends(); err == nil {
@@ -139,6 +141,7 @@ func (a *Agent) close() error {
 	defer time.AfterFunc(farewell, a.stopWaiting).Stop()
 	defer a.stopWaiting()
 	a.calls.Shut()
+	a.directory.Stop()
 	a.background.Wait()
 
 	for _, p := range peers {
@@ -146,10 +149,10 @@ func (a *Agent) close() error {
 			a.config.Logger.Warn("ferry: closed with notifications unsent", "peer", p.card.Name, "count", n)
 		}
 	}
-	if d := a.config.Directory; d != nil { // last, so that those who notice find us gone
+	if a.config.Directory != nil { // last, so that those who notice find us gone
 		ctx, cancel := context.WithTimeout(context.Background(), farewell)
 		defer cancel()
-		d.Release(ctx, &a.card)
+		a.directory.Release(ctx)
 	}
 	holders := a.releaseMemory()
 	for _, b := range a.backends {

@@ -29,7 +29,7 @@ func (a *Agent) SendLocalPartialMD(ctx context.Context, list memreg.List, addr, 
 
 func (a *Agent) send(ctx context.Context, scope *memreg.List, addr, label string) error {
 	if addr == "" {
-		return a.publish(ctx, scope, label)
+		return a.directory.Publish(ctx, scope, label)
 	}
 	blob, err := a.encodeMD(scope)
 	if err == nil {
@@ -44,7 +44,7 @@ func (a *Agent) send(ctx context.Context, scope *memreg.List, addr, label string
 func (a *Agent) FetchRemoteMD(ctx context.Context, name, addr, label string) error {
 	return a.discover(ctx, "fetch metadata", name, addr, func(ctx context.Context) error {
 		if addr == "" {
-			return a.follow(ctx, name, label)
+			return a.directory.Follow(ctx, name, label)
 		}
 		blob, err := a.visit(ctx, addr, &errand{Fetch: true})
 		if err == nil {
@@ -58,7 +58,7 @@ func (a *Agent) FetchRemoteMD(ctx context.Context, name, addr, label string) err
 func (a *Agent) InvalidateLocalMD(ctx context.Context, addr string) error {
 	return a.discover(ctx, "invalidate own metadata", "", addr, func(ctx context.Context) error {
 		if addr == "" {
-			return a.unpublish(ctx)
+			return a.directory.Unpublish(ctx)
 		}
 		_, err := a.visit(ctx, addr, &errand{Forget: a.card.Name})
 		return err

@@ -129,7 +129,7 @@ func (a *Agent) InvalidateRemoteMD(name string) error {
 		if name == a.card.Name {
 			return xfer.Errorf(xfer.ErrInvalid, "an agent cannot forget itself")
 		}
-		a.listing.unfollow(name)
+		a.directory.Unfollow(name)
 		p, err := a.peer(name)
 		if err == nil {
 			p.forget()
