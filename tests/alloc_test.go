@@ -9,20 +9,22 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 )
 
 // The race detector allocates, so this is not built with it.
 func TestRepostAllocatesNothing(t *testing.T) {
 	// crypto/tls allocates for each record that it reads.
-	eachRoute(t, slices.DeleteFunc(faultRoutes(), func(r route) bool { return r == route{backend: "tcp"} }), func(t *testing.T, r route) {
-		if fake != nil && (r.local == vram || r.remote == vram) {
+	eachRoute(t, slices.DeleteFunc(faultRoutes(), func(r cluster.Route) bool { return r == cluster.Route{Backend: "tcp"} }), func(t *testing.T, r cluster.Route) {
+		if cluster.Fake != nil && (r.Local == vram || r.Remote == vram) {
 			t.Skip("it needs a real GPU: the fake driver allocates")
 		}
-		p, ctx := newPair(t, r), deadline(t)
-		local, remote := p.buffers(8 * mib)
-		for _, spans := range [][]span{{{0, 0, 4096}}, whole(local), scattered(1, 8*mib, 4*kib, 1024, fixed(4*kib))} {
-			for _, op := range bothOps {
-				req := p.create(op, local, remote, spans)
+		p, ctx := cluster.NewPair(t, r), cluster.Deadline(t)
+		local, remote := p.Buffers(8 * mib)
+		for _, spans := range [][]cluster.Span{{{0, 0, 4096}}, cluster.Whole(local), cluster.Scattered(1, 8*mib, 4*kib, 1024, cluster.Fixed(4*kib))} {
+			for _, op := range cluster.BothOps {
+				req := p.Create(op, local, remote, spans)
 				if strings.HasPrefix(req.Path().Mechanism, "packed blocks") {
 					continue // their lists go over TLS
 				}

@@ -1,4 +1,4 @@
-// Package tests holds the conformance suite that every backend runs, and the
+// Package tests runs the conformance suite on every built-in route, and holds the
 // tests that need several processes or injected faults.
 //
 // They use a real GPU where there is one, and otherwise a fake driver with

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/group"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -20,18 +21,18 @@ var joined *group.Group
 type joinArgs struct {
 	Rank, Size int
 	Addr       string
-	Config     config
+	Config     cluster.Config
 }
 
-var joinGroup = command("join", func(_ *host, a joinArgs) (err error) {
-	joined, err = group.Join(context.Background(), group.Config{Rank: a.Rank, Size: a.Size, Addr: a.Addr, Timeout: patience,
+var joinGroup = cluster.Command("join", func(_ *cluster.Host, a joinArgs) (err error) {
+	joined, err = group.Join(context.Background(), group.Config{Rank: a.Rank, Size: a.Size, Addr: a.Addr, Timeout: cluster.Patience,
 		Agent: agent.Config{Backends: a.Config.Backends, Timeout: a.Config.Timeout, Secret: "a secret for these tests"}})
 	return err
 })
 
-var barrier = command("barrier", func(*host, none) error { return joined.Barrier(context.Background()) })
+var barrier = cluster.Command("barrier", func(*cluster.Host, none) error { return joined.Barrier(context.Background()) })
 
-func inEach(nodes []*node, f func(rank int, n *node)) {
+func inEach(nodes []*cluster.Node, f func(rank int, n *cluster.Node)) {
 	var wg sync.WaitGroup
 	for rank, n := range nodes {
 		wg.Go(func() { f(rank, n) })
@@ -39,25 +40,27 @@ func inEach(nodes []*node, f func(rank int, n *node)) {
 	wg.Wait()
 }
 
-func newGroup(t *testing.T, size int, c config) (nodes []*node) {
+func newGroup(t *testing.T, size int, c agent.Config) (nodes []*cluster.Node) {
 	for rank := range size {
-		nodes = append(nodes, spawn(t, strconv.Itoa(rank), setup{child: true}))
+		nodes = append(nodes, cluster.Spawn(t, strconv.Itoa(rank), cluster.Setup{Child: true}))
 	}
 	addr := freeAddr(t)
-	inEach(nodes, func(rank int, n *node) { assert.NoError(t, joinGroup.err(n, joinArgs{rank, size, addr, c})) })
+	inEach(nodes, func(rank int, n *cluster.Node) {
+		assert.NoError(t, joinGroup.Err(n, joinArgs{rank, size, addr, cluster.Config(c)}))
+	})
 	return nodes
 }
 
 func TestARankThatDiesIsNamed(t *testing.T) {
 	for _, backend := range []string{"shm", "tcp"} {
-		for _, end := range []func(*node){(*node).kill, (*node).stop} {
-			nodes := newGroup(t, 4, config{Backends: []string{backend}, Timeout: 2 * brief})
-			inEach(nodes, func(rank int, n *node) {
+		for _, end := range []func(*cluster.Node){(*cluster.Node).Kill, (*cluster.Node).Stop} {
+			nodes := newGroup(t, 4, agent.Config{Backends: []string{backend}, Timeout: 2 * brief})
+			inEach(nodes, func(rank int, n *cluster.Node) {
 				if rank == 2 {
 					settle()
 					end(n)
 				} else {
-					requireTyped(t, barrier.err(n, none{}), xfer.ErrPeerDown, "group: rank 2: ")
+					cluster.RequireTyped(t, barrier.Err(n, none{}), xfer.ErrPeerDown, "group: rank 2: ")
 				}
 			})
 		}
@@ -65,9 +68,9 @@ func TestARankThatDiesIsNamed(t *testing.T) {
 }
 
 // broadcastSymmetric returns this member's buffer and the root's, as it maps them.
-var broadcastSymmetric = define("broadcast", func(h *host, _ none) (lists [2]memreg.List, err error) {
-	b := must(joined.Alloc(vram, 3*mib, joined.Rank()%min(2, len(driver().Devices()))))
-	must(fill.run(h, contentArgs{b.List, content{Seed: uint64(joined.Rank())}}))
+var broadcastSymmetric = cluster.Define("broadcast", func(h *cluster.Host, _ none) (lists [2]memreg.List, err error) {
+	b := must(joined.Alloc(vram, 3*mib, joined.Rank()%min(2, len(cluster.Driver().Devices()))))
+	must(cluster.Fill.Run(h, cluster.ContentArgs{List: b.List, Content: cluster.Content{Seed: uint64(joined.Rank())}}))
 	symmetric, err := joined.Rendezvous(context.Background(), b.List)
 	if err != nil {
 		return lists, err
@@ -77,12 +80,12 @@ var broadcastSymmetric = define("broadcast", func(h *host, _ none) (lists [2]mem
 })
 
 func TestPeerPointersOutliveThePeer(t *testing.T) {
-	nodes := newGroup(t, 2, config{})
+	nodes := newGroup(t, 2, agent.Config{})
 	var lists [2][2]memreg.List
-	inEach(nodes, func(rank int, n *node) { lists[rank] = broadcastSymmetric.on(n, none{}) })
-	nodes[1].kill()
-	requireTyped(t, barrier.err(nodes[0], none{}), xfer.ErrPeerDown, "rank 1")
+	inEach(nodes, func(rank int, n *cluster.Node) { lists[rank] = broadcastSymmetric.On(n, none{}) })
+	nodes[1].Kill()
+	cluster.RequireTyped(t, barrier.Err(nodes[0], none{}), xfer.ErrPeerDown, "rank 1")
 	for _, list := range lists[0] {
-		compare.on(nodes[0], contentArgs{list, content{Seed: 1}})
+		cluster.Compare.On(nodes[0], cluster.ContentArgs{List: list, Content: cluster.Content{Seed: 1}})
 	}
 }

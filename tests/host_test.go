@@ -13,61 +13,62 @@ import (
 
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
-var hostRoute = route{backend: "shm"}
+var hostRoute = cluster.Route{Backend: "shm"}
 
 func TestDefaultHostPaths(t *testing.T) {
-	small, large := scattered(1, 4*mib, 512, 4096, fixed(512)), scattered(1, 4*mib, 64*kib, 40, fixed(60*kib))
+	small, large := cluster.Scattered(1, 4*mib, 512, 4096, cluster.Fixed(512)), cluster.Scattered(1, 4*mib, 64*kib, 40, cluster.Fixed(60*kib))
 	for _, c := range []struct {
-		route
-		spans     []span
+		cluster.Route
+		spans     []cluster.Span
 		mechanism string
 	}{
 		{hostRoute, large, "process_vm_writev"},
 		{hostRoute, small, "packed through shared memory"},
-		{route{backend: "shm", source: fromAlloc}, small, "memcpy to mapped memory"},
-		{route{backend: "shm", inProcess: true}, small, "memcpy within the process"},
+		{cluster.Route{Backend: "shm", Source: cluster.FromAlloc}, small, "memcpy to mapped memory"},
+		{cluster.Route{Backend: "shm", InProcess: true}, small, "memcpy within the process"},
 	} {
-		p := newPair(t, c.route, allBackends)
-		local, remote := p.buffers(4 * mib)
+		p := cluster.NewPair(t, c.Route, allBackends)
+		local, remote := p.Buffers(4 * mib)
 		assert.Equal(t, xfer.Path{Backend: "shm", Mechanism: c.mechanism, Reason: "the fastest route for this memory"},
-			p.move(xfer.Write, local, remote, c.spans))
+			p.Move(xfer.Write, local, remote, c.spans))
 	}
 }
 
 // The call to the target goes over a socket pair, outside ferry.
 func TestNeverTorn(t *testing.T) {
-	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
-		p := newPair(t, r)
+	eachRoute(t, faultRoutes(), func(t *testing.T, r cluster.Route) {
+		p := cluster.NewPair(t, r)
 		const size = 2_400_000
-		first, remote := p.buffers(size)
-		second := registered(p.us, allocArgs{Kind: r.local, Size: size})
-		sources := []*buffer{first, second}
-		requests := []*agent.Request{p.create(xfer.Write, first, remote, whole(first)), p.create(xfer.Write, second, remote, whole(first))}
+		first, remote := p.Buffers(size)
+		second := cluster.Registered(p.Us, cluster.AllocArgs{Kind: r.Local, Size: size})
+		sources := []*cluster.Buffer{first, second}
+		requests := []*agent.Request{p.Create(xfer.Write, first, remote, cluster.Whole(first)), p.Create(xfer.Write, second, remote, cluster.Whole(first))}
 		for i := range scaled(1000) {
-			p.run(requests[i%2])
-			remote.requireCopyOf(sources[i%2].seed)
+			p.Run(requests[i%2])
+			remote.RequireCopyOf(sources[i%2].Seed)
 		}
 	})
 }
 
 func TestSourceIsFreeOnSuccess(t *testing.T) {
-	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
-		p := newPair(t, r)
-		local, remote := p.buffers(uint64(scaled(1024)) * mib)
-		sent := local.seed
-		p.run(p.create(xfer.Write, local, remote, whole(local)))
-		fill.on(p.us, contentArgs{local.Slice(local.size()-mib, mib), content{}}) // the last to leave goes first
-		local.refill()
-		remote.requireCopyOf(sent)
+	eachRoute(t, faultRoutes(), func(t *testing.T, r cluster.Route) {
+		p := cluster.NewPair(t, r)
+		local, remote := p.Buffers(uint64(scaled(1024)) * mib)
+		sent := local.Seed
+		p.Run(p.Create(xfer.Write, local, remote, cluster.Whole(local)))
+		cluster.Fill.On(p.Us, cluster.ContentArgs{List: local.Slice(local.Size()-mib, mib), Content: cluster.Content{}}) // the last to leave goes first
+		local.Refill()
+		remote.RequireCopyOf(sent)
 	})
 }
 
 // denyCrossProcessCalls does what container profiles and Yama do.
-var denyCrossProcessCalls = command("deny", func(*host, none) error {
+var denyCrossProcessCalls = cluster.Command("deny", func(*cluster.Host, none) error {
 	filter := []unix.SockFilter{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}}
 	for _, call := range []uint32{unix.SYS_PROCESS_VM_READV, unix.SYS_PROCESS_VM_WRITEV, unix.SYS_PIDFD_GETFD} {
 		filter = append(filter,
@@ -87,55 +88,55 @@ var denyCrossProcessCalls = command("deny", func(*host, none) error {
 })
 
 // moveFrom is pair.move for an initiator in any process.
-func moveFrom(op xfer.Op, local, remote *buffer, spans []span) xfer.Path {
-	n := local.node
-	n.t.Helper()
-	loadMD.on(n, getMD.on(remote.node, none{}))
-	l, r := lists(local, remote, spans)
-	path := wait.on(n, post.on(n, postArgs{Op: op, Local: l, Remote: r, Peer: remote.node.name}))
-	requireMoved(op, local, remote, spans)
+func moveFrom(op xfer.Op, local, remote *cluster.Buffer, spans []cluster.Span) xfer.Path {
+	n := local.Node
+	n.T.Helper()
+	cluster.LoadMD.On(n, cluster.GetMD.On(remote.Node, none{}))
+	l, r := cluster.Lists(local, remote, spans)
+	path := cluster.Wait.On(n, cluster.Post.On(n, cluster.PostArgs{Op: op, Local: l, Remote: r, Peer: remote.Node.Name}))
+	cluster.RequireMoved(op, local, remote, spans)
 	return path
 }
 
 func TestCrossProcessCallsDenied(t *testing.T) {
 	for _, late := range []bool{false, true} {
-		target, initiator := newNode(t, "target", setup{}), newNode(t, "initiator", setup{child: true})
-		local, remote := registered(initiator, allocArgs{Size: 4 * mib}), registered(target, allocArgs{Size: 4 * mib})
+		target, initiator := cluster.NewNode(t, "target", cluster.Setup{}), cluster.NewNode(t, "initiator", cluster.Setup{Child: true})
+		local, remote := cluster.Registered(initiator, cluster.AllocArgs{Size: 4 * mib}), cluster.Registered(target, cluster.AllocArgs{Size: 4 * mib})
 		if late { // the route was good when it was chosen
-			assert.Equal(t, "process_vm_writev", moveFrom(xfer.Write, local, remote, whole(local)).Mechanism)
+			assert.Equal(t, "process_vm_writev", moveFrom(xfer.Write, local, remote, cluster.Whole(local)).Mechanism)
 		}
-		denyCrossProcessCalls.on(initiator, none{})
-		for _, op := range bothOps {
-			path := moveFrom(op, local, remote, whole(local))
+		denyCrossProcessCalls.On(initiator, none{})
+		for _, op := range cluster.BothOps {
+			path := moveFrom(op, local, remote, cluster.Whole(local))
 			assert.Equal(t, "shm: packed through shared memory", path.Backend+": "+path.Mechanism)
 			assert.Contains(t, path.Reason, "is denied (operation not permitted)")
 		}
-		assert.Contains(t, logged.on(initiator, none{}), "is denied")
-		shared := registered(target, allocArgs{Size: 4 * mib, Source: fromAlloc})
-		assert.False(t, moveFrom(xfer.Write, local, shared, whole(local)).Fallback)
+		assert.Contains(t, cluster.Logged.On(initiator, none{}), "is denied")
+		shared := cluster.Registered(target, cluster.AllocArgs{Size: 4 * mib, Source: cluster.FromAlloc})
+		assert.False(t, moveFrom(xfer.Write, local, shared, cluster.Whole(local)).Fallback)
 	}
 }
 
 func TestShortGPUCopyWithCrossProcessCallsDenied(t *testing.T) {
 	for _, late := range []bool{false, true} {
-		target, initiator := newNode(t, "target", setup{}), newNode(t, "initiator", setup{child: true})
-		local, remote := registered(initiator, allocArgs{Kind: vram, Size: 4 * kib}), registered(target, allocArgs{Size: 4 * kib})
+		target, initiator := cluster.NewNode(t, "target", cluster.Setup{}), cluster.NewNode(t, "initiator", cluster.Setup{Child: true})
+		local, remote := cluster.Registered(initiator, cluster.AllocArgs{Kind: vram, Size: 4 * kib}), cluster.Registered(target, cluster.AllocArgs{Size: 4 * kib})
 		if late {
-			assert.Contains(t, moveFrom(xfer.Read, local, remote, whole(local)).Mechanism, "process_vm_readv")
+			assert.Contains(t, moveFrom(xfer.Read, local, remote, cluster.Whole(local)).Mechanism, "process_vm_readv")
 		}
-		denyCrossProcessCalls.on(initiator, none{})
-		for _, op := range bothOps {
-			path := moveFrom(op, local, remote, whole(local))
+		denyCrossProcessCalls.On(initiator, none{})
+		for _, op := range cluster.BothOps {
+			path := moveFrom(op, local, remote, cluster.Whole(local))
 			assert.Equal(t, "staged copy through pinned host memory", path.Mechanism)
 			assert.False(t, path.Fallback)
 		}
 	}
 }
 
-var getPID = define("PID", func(*host, none) (int, error) { return os.Getpid(), nil })
+var getPID = cluster.Define("PID", func(*cluster.Host, none) (int, error) { return os.Getpid(), nil })
 
 // mapAt gives two processes memory at one address, where a confusion of them would go unnoticed by the kernel.
-var mapAt = define("map at", func(h *host, d memreg.Desc) (memreg.List, error) {
+var mapAt = cluster.Define("map at", func(h *cluster.Host, d memreg.Desc) (memreg.List, error) {
 	must(unix.MmapPtr(-1, 0, hostmem.Pointer(d.Addr), uintptr(d.Len), unix.PROT_READ|unix.PROT_WRITE,
 		unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED_NOREPLACE))
 	list := memreg.List{Descs: []memreg.Desc{d}}
@@ -143,35 +144,35 @@ var mapAt = define("map at", func(h *host, d memreg.Desc) (memreg.List, error) {
 })
 
 func TestBothArePID1(t *testing.T) {
-	var buffers []*buffer
+	var buffers []*cluster.Buffer
 	for _, name := range []string{"initiator", "target"} {
-		n := newNode(t, name, setup{clone: syscall.CLONE_NEWPID})
-		require.Equal(t, 1, getPID.on(n, none{}))
-		b := &buffer{List: mapAt.on(n, memreg.Desc{Addr: 0x5500_0000_0000, Len: mib}), node: n}
-		b.refill()
+		n := cluster.NewNode(t, name, cluster.Setup{Clone: syscall.CLONE_NEWPID})
+		require.Equal(t, 1, getPID.On(n, none{}))
+		b := &cluster.Buffer{List: mapAt.On(n, memreg.Desc{Addr: 0x5500_0000_0000, Len: mib}), Node: n}
+		b.Refill()
 		buffers = append(buffers, b)
 	}
-	local := registered(buffers[0].node, allocArgs{Size: mib})
-	for _, op := range bothOps {
-		path := moveFrom(op, local, buffers[1], whole(local))
+	local := cluster.Registered(buffers[0].Node, cluster.AllocArgs{Size: mib})
+	for _, op := range cluster.BothOps {
+		path := moveFrom(op, local, buffers[1], cluster.Whole(local))
 		assert.Equal(t, "packed through shared memory", path.Mechanism)
 		assert.Contains(t, path.Reason, "another PID namespace")
 	}
-	buffers[0].requireUntouched()
+	buffers[0].RequireUntouched()
 }
 
-var protect = command("protect", func(_ *host, l memreg.List) error {
+var protect = cluster.Command("protect", func(_ *cluster.Host, l memreg.List) error {
 	return unix.Mprotect(hostmem.Bytes(l.Descs[0].Addr, l.Descs[0].Len), unix.PROT_READ)
 })
 
 func TestReadOnlyMemoryIsAnErrorNotACrash(t *testing.T) {
-	eachRoute(t, []route{hostRoute, {backend: "shm", inProcess: true}, {backend: "tcp"}}, func(t *testing.T, r route) {
-		p := newPair(t, r)
-		local, remote := p.buffers(mib)
-		protect.on(p.target, remote.List)
-		for _, spans := range [][]span{{{0, 0, 8}}, whole(local), scattered(1, mib, 512, 1024, fixed(500))} {
-			requireTyped(t, p.outcome(p.create(xfer.Write, local, remote, spans)), xfer.ErrFault, "read-only")
-			p.move(xfer.Read, local, remote, spans)
+	eachRoute(t, []cluster.Route{hostRoute, {Backend: "shm", InProcess: true}, {Backend: "tcp"}}, func(t *testing.T, r cluster.Route) {
+		p := cluster.NewPair(t, r)
+		local, remote := p.Buffers(mib)
+		protect.On(p.Target, remote.List)
+		for _, spans := range [][]cluster.Span{{{0, 0, 8}}, cluster.Whole(local), cluster.Scattered(1, mib, 512, 1024, cluster.Fixed(500))} {
+			cluster.RequireTyped(t, p.Outcome(p.Create(xfer.Write, local, remote, spans)), xfer.ErrFault, "read-only")
+			p.Move(xfer.Read, local, remote, spans)
 		}
 	})
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/internal/testenv"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -30,9 +31,9 @@ func runIP(batch string) error {
 	return nil
 }
 
-var ip = command("ip", func(_ *host, batch string) error { return runIP(batch) })
+var ip = cluster.Command("ip", func(_ *cluster.Host, batch string) error { return runIP(batch) })
 
-var becomeHost = command("become a host", func(_ *host, bootID string) error {
+var becomeHost = cluster.Command("become a host", func(_ *cluster.Host, bootID string) error {
 	check(syscall.Mount("", "/", "", syscall.MS_REC|syscall.MS_PRIVATE, ""))
 	err := syscall.Mount("sysfs", "/sys", "sysfs", 0, "")
 	if errors.Is(err, syscall.EBUSY) { // it has no network of its own
@@ -50,87 +51,87 @@ func newBootID(t *testing.T) string {
 }
 
 // newHost makes a node with its own network, PIDs, mounts and boot ID, and no agent yet.
-func newHost(t *testing.T, name string, env []string) *node {
+func newHost(t *testing.T, name string, env []string) *cluster.Node {
 	t.Helper()
-	n := spawn(t, name, setup{env: env, clone: syscall.CLONE_NEWNET | syscall.CLONE_NEWPID | syscall.CLONE_NEWNS})
-	testenv.Need(t, "iproute2 and the right to mount", becomeHost.err(n, newBootID(t)))
+	n := cluster.Spawn(t, name, cluster.Setup{Env: env, Clone: syscall.CLONE_NEWNET | syscall.CLONE_NEWPID | syscall.CLONE_NEWNS})
+	testenv.Need(t, "iproute2 and the right to mount", becomeHost.Err(n, newBootID(t)))
 	return n
 }
 
-var cableIsUp = define("cable is up", func(*host, none) (bool, error) {
+var cableIsUp = cluster.Define("cable is up", func(*cluster.Host, none) (bool, error) {
 	eth0, err := net.InterfaceByName("eth0")
 	return err == nil && eth0.Flags&net.FlagRunning != 0, err
 })
 
 // twoHosts are joined by a cable, eth0 at each end. Their agents listen on every interface, as by default.
-func twoHosts(t *testing.T, env ...string) (hosts [2]*node) {
+func twoHosts(t *testing.T, env ...string) (hosts [2]*cluster.Node) {
 	t.Helper()
 	env = append([]string{"FERRY_LISTEN=", "UCX_NET_DEVICES=eth0"}, env...)
-	hosts = [2]*node{newHost(t, "initiator", env), newHost(t, "target", env)}
+	hosts = [2]*cluster.Node{newHost(t, "initiator", env), newHost(t, "target", env)}
 	testenv.Need(t, "root, to join two namespaces",
-		runIP(fmt.Sprintf("link add eth0 netns %d type veth peer name eth0 netns %d", hosts[0].cmd.Process.Pid, hosts[1].cmd.Process.Pid)))
+		runIP(fmt.Sprintf("link add eth0 netns %d type veth peer name eth0 netns %d", hosts[0].Cmd.Process.Pid, hosts[1].Cmd.Process.Pid)))
 	for i, n := range hosts {
-		ip.on(n, fmt.Sprintf("addr add 10.9.0.%d/24 dev eth0\nlink set eth0 up", i+1))
+		ip.On(n, fmt.Sprintf("addr add 10.9.0.%d/24 dev eth0\nlink set eth0 up", i+1))
 	}
-	eventually(t, "the cable", func() bool { return cableIsUp.on(hosts[0], none{}) && cableIsUp.on(hosts[1], none{}) })
+	cluster.Eventually(t, "the cable", func() bool { return cableIsUp.On(hosts[0], none{}) && cableIsUp.On(hosts[1], none{}) })
 	return hosts
 }
 
-func startWithBuffers(hosts [2]*node, c config, args allocArgs) (local, remote *buffer) {
+func startWithBuffers(hosts [2]*cluster.Node, c agent.Config, args cluster.AllocArgs) (local, remote *cluster.Buffer) {
 	for _, n := range hosts {
-		start.on(n, startArgs{n.name, c})
+		n.Start(c)
 	}
-	return registered(hosts[0], args), registered(hosts[1], args)
+	return cluster.Registered(hosts[0], args), cluster.Registered(hosts[1], args)
 }
 
 func TestTwoHostsWithNoSettings(t *testing.T) {
-	local, remote := startWithBuffers(twoHosts(t), config{}, allocArgs{Kind: vram, Size: 4 * mib})
-	for _, op := range bothOps {
+	local, remote := startWithBuffers(twoHosts(t), agent.Config{}, cluster.AllocArgs{Kind: vram, Size: 4 * mib})
+	for _, op := range cluster.BothOps {
 		assert.Equal(t, xfer.Path{
 			Backend: "tcp", Mechanism: "TLS streams, VRAM staged through pinned memory",
 			Reason: "nvlink: the peer is on another host; shm: the peer is on another host; ucx: this host has no active RDMA device",
-		}, moveFrom(op, local, remote, scattered(1, 4*mib, 32*kib, 100, upTo(32*kib))))
+		}, moveFrom(op, local, remote, cluster.Scattered(1, 4*mib, 32*kib, 100, cluster.UpTo(32*kib))))
 	}
 }
 
 func TestPartition(t *testing.T) {
-	eachRoute(t, []route{{backend: "tcp"}, {backend: "ucx"}}, func(t *testing.T, r route) {
+	eachRoute(t, []cluster.Route{{Backend: "tcp"}, {Backend: "ucx"}}, func(t *testing.T, r cluster.Route) {
 		hosts := twoHosts(t)
 		us, target := hosts[0], hosts[1]
-		local, remote := startWithBuffers(hosts, config{Backends: []string{r.backend}, Timeout: brief}, allocArgs{Size: 4 * mib})
-		require.Equal(t, r.backend, moveFrom(xfer.Write, local, remote, whole(local)).Backend)
+		local, remote := startWithBuffers(hosts, agent.Config{Backends: []string{r.Backend}, Timeout: brief}, cluster.AllocArgs{Size: 4 * mib})
+		require.Equal(t, r.Backend, moveFrom(xfer.Write, local, remote, cluster.Whole(local)).Backend)
 
-		l, rl := lists(local, remote, long(local))
-		req := post.on(us, postArgs{xfer.Write, l, rl, "target", "never"})
-		awaitChange(remote)
-		ip.on(us, "neigh replace 10.9.0.2 lladdr 02:00:00:00:00:01 dev eth0") // packets vanish, and nobody is told
-		ip.on(target, "neigh replace 10.9.0.1 lladdr 02:00:00:00:00:02 dev eth0")
-		err := wait.err(us, req)
-		requireTyped(t, err, xfer.ErrTimeout)
-		requireTyped(t, err, xfer.ErrUnconfirmed)
-		requireTyped(t, waitNotifs.err(target, 1), xfer.ErrPeerDown)
-		deregister.on(target, remote.List)
-		remote.refill()
+		l, rl := cluster.Lists(local, remote, cluster.Long(local))
+		req := cluster.Post.On(us, cluster.PostArgs{Op: xfer.Write, Local: l, Remote: rl, Peer: "target", Notif: "never"})
+		cluster.AwaitChange(remote)
+		ip.On(us, "neigh replace 10.9.0.2 lladdr 02:00:00:00:00:01 dev eth0") // packets vanish, and nobody is told
+		ip.On(target, "neigh replace 10.9.0.1 lladdr 02:00:00:00:00:02 dev eth0")
+		err := cluster.Wait.Err(us, req)
+		cluster.RequireTyped(t, err, xfer.ErrTimeout)
+		cluster.RequireTyped(t, err, xfer.ErrUnconfirmed)
+		cluster.RequireTyped(t, cluster.WaitNotifs.Err(target, 1), xfer.ErrPeerDown)
+		cluster.Deregister.On(target, remote.List)
+		remote.Refill()
 
-		ip.on(us, "neigh del 10.9.0.2 dev eth0")
-		ip.on(target, "neigh del 10.9.0.1 dev eth0")
-		eventually(t, "a new connection", func() bool { return connect.err(us, "target") == nil })
-		moveFrom(xfer.Write, local, registered(target, allocArgs{Size: 4 * mib}), whole(local))
+		ip.On(us, "neigh del 10.9.0.2 dev eth0")
+		ip.On(target, "neigh del 10.9.0.1 dev eth0")
+		cluster.Eventually(t, "a new connection", func() bool { return cluster.Connect.Err(us, "target") == nil })
+		moveFrom(xfer.Write, local, cluster.Registered(target, cluster.AllocArgs{Size: 4 * mib}), cluster.Whole(local))
 		settle()
-		remote.requireUntouched()
-		assert.Empty(t, getNotifs.on(target, none{}))
+		remote.RequireUntouched()
+		assert.Empty(t, cluster.GetNotifs.On(target, none{}))
 	})
 }
 
 func TestUCXThatCannotReachThePeerGivesWay(t *testing.T) {
 	needUCX(t)
 	local, remote := startWithBuffers(twoHosts(t, "UCX_NET_DEVICES=lo", "UCX_LOG_LEVEL=fatal"),
-		config{Backends: []string{"ucx", "tcp"}, Timeout: 4 * brief}, allocArgs{Size: mib})
-	path := moveFrom(xfer.Write, local, remote, whole(local))
+		agent.Config{Backends: []string{"ucx", "tcp"}, Timeout: 4 * brief}, cluster.AllocArgs{Size: mib})
+	path := moveFrom(xfer.Write, local, remote, cluster.Whole(local))
 	assert.Equal(t, "tcp", path.Backend)
 	assert.True(t, path.Fallback)
 	assert.Contains(t, path.Reason, "check that UCX_NET_DEVICES")
-	assert.Contains(t, logged.on(local.node, none{}), "slower route")
+	assert.Contains(t, cluster.Logged.On(local.Node, none{}), "slower route")
 }
 
 // Trying the addresses one by one would take 200 timeouts.
@@ -141,43 +142,43 @@ func TestManyInterfaces(t *testing.T) {
 		fmt.Fprintf(&batch, "link add a%d up type veth peer name b%[1]d\naddr add 10.8.%[1]d.1/24 dev a%[1]d\naddr add 10.7.%[1]d.1/24 dev b%[1]d\n", i)
 	}
 	// The one that works comes last, and packets for half of the others vanish.
-	ip.on(hosts[1], "addr del 10.9.0.2/24 dev eth0\n"+batch.String()+"addr add 10.9.0.2/24 dev a99\nroute add 10.9.0.1 dev eth0")
-	ip.on(hosts[0], "neigh add 10.9.0.9 lladdr 02:00:00:00:00:01 dev eth0\nroute add 10.8.0.0/16 via 10.9.0.9")
-	local, remote := startWithBuffers(hosts, config{}, allocArgs{Size: mib})
-	require.Greater(t, len(addrs.on(hosts[1], none{})), 200)
-	moveFrom(xfer.Write, local, remote, whole(local))
-	t.Log("the first transfer took", must(lastDuration.try(hosts[0], none{})))
+	ip.On(hosts[1], "addr del 10.9.0.2/24 dev eth0\n"+batch.String()+"addr add 10.9.0.2/24 dev a99\nroute add 10.9.0.1 dev eth0")
+	ip.On(hosts[0], "neigh add 10.9.0.9 lladdr 02:00:00:00:00:01 dev eth0\nroute add 10.8.0.0/16 via 10.9.0.9")
+	local, remote := startWithBuffers(hosts, agent.Config{}, cluster.AllocArgs{Size: mib})
+	require.Greater(t, len(cluster.Addrs.On(hosts[1], none{})), 200)
+	moveFrom(xfer.Write, local, remote, cluster.Whole(local))
+	t.Log("the first transfer took", must(lastDuration.Try(hosts[0], none{})))
 }
 
-var lastDuration = define("duration", func(h *host, _ none) (string, error) {
-	telemetry, err := h.GetXferTelemetry(h.requests[len(h.requests)-1])
+var lastDuration = cluster.Define("duration", func(h *cluster.Host, _ none) (string, error) {
+	telemetry, err := h.GetXferTelemetry(h.Requests[len(h.Requests)-1])
 	return telemetry.Duration.String(), err
 })
 
 // Both sides of every pair dial at once.
 func TestManyPairsAtOnce(t *testing.T) {
 	for _, backend := range []string{"shm", "tcp"} {
-		var buffers []*buffer
+		var buffers []*cluster.Buffer
 		for i := range 12 {
-			buffers = append(buffers, registered(newNode(t, strconv.Itoa(i), setup{Config: agent.Config{Backends: []string{backend}}}), allocArgs{Size: 8}))
+			buffers = append(buffers, cluster.Registered(cluster.NewNode(t, strconv.Itoa(i), cluster.Setup{Config: agent.Config{Backends: []string{backend}}}), cluster.AllocArgs{Size: 8}))
 		}
 		var wg sync.WaitGroup
 		for _, from := range buffers {
 			for _, to := range buffers {
-				a, got := from.node.host.Agent, make([]byte, 8)
-				req := must(a.CreateXferReq(xfer.Read, must(a.RegisterBytes(got)), to.List, loadMD.on(from.node, getMD.on(to.node, none{}))))
+				a, got := from.Node.Host.Agent, make([]byte, 8)
+				req := must(a.CreateXferReq(xfer.Read, must(a.RegisterBytes(got)), to.List, cluster.LoadMD.On(from.Node, cluster.GetMD.On(to.Node, none{}))))
 				wg.Go(func() {
-					assert.NoError(t, errors.Join(a.PostXferReq(req), req.Wait(deadline(t))))
+					assert.NoError(t, errors.Join(a.PostXferReq(req), req.Wait(cluster.Deadline(t))))
 					want := make([]byte, 8)
-					content{Seed: to.seed}.bytes()(want, 0)
+					cluster.Content{Seed: to.Seed}.Bytes()(want, 0)
 					assert.Equal(t, want, got)
 				})
 			}
 		}
 		wg.Wait()
 		for _, b := range buffers {
-			eventually(t, "every peer", func() bool { return connect.err(b.node, "0") == nil })
-			assert.LessOrEqual(t, len(getEvents.on(b.node, none{})), len(buffers)-1, "no link was made twice")
+			cluster.Eventually(t, "every peer", func() bool { return cluster.Connect.Err(b.Node, "0") == nil })
+			assert.LessOrEqual(t, len(getEvents.On(b.Node, none{})), len(buffers)-1, "no link was made twice")
 		}
 	}
 }
@@ -185,15 +186,15 @@ func TestManyPairsAtOnce(t *testing.T) {
 func TestContainersShareASocketDirectory(t *testing.T) {
 	for _, dir := range []string{t.TempDir(), ""} {
 		config := agent.Config{SocketDir: dir}
-		local := registered(newNode(t, "initiator", setup{Config: config}), allocArgs{Size: mib})
-		contained := spawn(t, "target", setup{clone: syscall.CLONE_NEWNET})
-		testenv.Need(t, "iproute2", ip.err(contained, "link set lo up"))
+		local := cluster.Registered(cluster.NewNode(t, "initiator", cluster.Setup{Config: config}), cluster.AllocArgs{Size: mib})
+		contained := cluster.Spawn(t, "target", cluster.Setup{Clone: syscall.CLONE_NEWNET})
+		testenv.Need(t, "iproute2", ip.Err(contained, "link set lo up"))
 		config.Advertise = []string{freeAddr(t)}
-		start.on(contained, startArgs{"target", configOf(config)})
-		if remote := registered(contained, allocArgs{Size: mib}); dir != "" {
-			assert.Equal(t, "shm", moveFrom(xfer.Write, local, remote, whole(local)).Backend)
+		contained.Start(config)
+		if remote := cluster.Registered(contained, cluster.AllocArgs{Size: mib}); dir != "" {
+			assert.Equal(t, "shm", moveFrom(xfer.Write, local, remote, cluster.Whole(local)).Backend)
 		} else {
-			requireTyped(t, connect.err(local.node, loadMD.on(local.node, getMD.on(contained, none{}))), xfer.ErrPeerDown)
+			cluster.RequireTyped(t, cluster.Connect.Err(local.Node, cluster.LoadMD.On(local.Node, cluster.GetMD.On(contained, none{}))), xfer.ErrPeerDown)
 		}
 	}
 }

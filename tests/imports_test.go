@@ -20,8 +20,13 @@ func goList(t *testing.T, args ...string) string {
 }
 
 func TestImportsPointDownward(t *testing.T) {
-	layers := []string{"cmd", "examples", "group", "metrics", "agent", "backend", "metadata", "xfer", "memreg"}
-	layer := func(path string) int { return slices.Index(layers, strings.Split(path, "/")[0]) }
+	layers := []string{"cmd", "examples", "group", "metrics", "backendtest", "agent", "backend", "metadata", "xfer", "memreg"}
+	layer := func(path string) int {
+		if path == "backend/backendtest" { // it drives backends through agents
+			return slices.Index(layers, "backendtest")
+		}
+		return slices.Index(layers, strings.Split(path, "/")[0])
+	}
 	for line := range strings.Lines(goList(t, "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...")) {
 		paths := strings.Fields(line)
 		for _, imported := range paths[1:] {
@@ -32,5 +37,5 @@ func TestImportsPointDownward(t *testing.T) {
 }
 
 func TestAgentLinksNeitherEtcdNorPrometheus(t *testing.T) {
-	assert.NotRegexp(t, "etcd|grpc|prometheus", goList(t, "-deps", module+"agent"))
+	assert.NotRegexp(t, "etcd|grpc|prometheus|testify", goList(t, "-deps", module+"agent"))
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/internal/rawmem"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/xfer"
@@ -27,7 +28,7 @@ func zeros[T any](n int) []T {
 }
 
 // overLimits runs with 128 MiB to spare, which is less than accepting any of these would take.
-var overLimits = define("over the limits", func(h *host, _ none) (outcomes []Message, _ error) {
+var overLimits = cluster.Define("over the limits", func(h *cluster.Host, _ none) (outcomes []cluster.Message, _ error) {
 	pages := must(strconv.ParseUint(strings.Fields(string(must(os.ReadFile("/proc/self/statm"))))[5], 10, 64))
 	limit := pages*uint64(os.Getpagesize()) + 128*mib
 	check(unix.Setrlimit(unix.RLIMIT_DATA, &unix.Rlimit{Cur: limit, Max: limit}))
@@ -42,18 +43,18 @@ var overLimits = define("over the limits", func(h *host, _ none) (outcomes []Mes
 		h.GenNotif(h.Name(), zeros[byte](1<<30)),
 		only(h.LoadRemoteMD(zeros[byte](metadata.MaxSize + 1))),
 	} {
-		outcomes = append(outcomes, Message{})
-		outcomes[len(outcomes)-1].setError(err)
+		outcomes = append(outcomes, cluster.Message{})
+		outcomes[len(outcomes)-1].SetError(err)
 	}
 	return outcomes, nil
 })
 
 func TestPastTheLimits(t *testing.T) {
-	for _, outcome := range overLimits.on(newNode(t, "capped", setup{child: true}), none{}) {
-		requireTyped(t, outcome.err(), xfer.ErrLimit, "the most is")
+	for _, outcome := range overLimits.On(cluster.NewNode(t, "capped", cluster.Setup{Child: true}), none{}) {
+		cluster.RequireTyped(t, outcome.Err(), xfer.ErrLimit, "the most is")
 	}
 
-	a, card := newNode(t, "hub", setup{}).host, metadata.Card{}
+	a, card := cluster.NewNode(t, "hub", cluster.Setup{}).Host, metadata.Card{}
 	var err error
 	for i := 0; err == nil; i++ {
 		card.Name = strconv.Itoa(i)
@@ -61,26 +62,26 @@ func TestPastTheLimits(t *testing.T) {
 		_, err = a.LoadRemoteMD(metadata.Encode(&metadata.Metadata{Card: card}))
 		require.True(t, err == nil || i >= xfer.MaxPeers)
 	}
-	requireTyped(t, err, xfer.ErrLimit, "at most 4096 peers")
+	cluster.RequireTyped(t, err, xfer.ErrLimit, "at most 4096 peers")
 }
 
 func TestSixteenMillionDescriptors(t *testing.T) {
 	n := scaled(1 << 24)
-	eachRoute(t, []route{hostRoute, gpuRoute, {backend: "tcp"}}, func(t *testing.T, r route) {
-		p := newPair(t, r)
-		local, remote := p.buffers(2 * uint64(n))
+	eachRoute(t, []cluster.Route{hostRoute, gpuRoute, {Backend: "tcp"}}, func(t *testing.T, r cluster.Route) {
+		p := cluster.NewPair(t, r)
+		local, remote := p.Buffers(2 * uint64(n))
 		// Neighbours on one side only, so that nothing merges.
-		ours := must(p.PrepStridedDlist(agent.Local, memreg.Runs{Kind: r.local, Runs: []memreg.Run{{Addr: local.Descs[0].Addr, Len: 1, Stride: 1, Count: uint64(n)}}}))
-		theirs := must(p.PrepStridedDlist("target", memreg.Runs{Kind: r.remote, Runs: []memreg.Run{{Addr: remote.Descs[0].Addr, Len: 1, Stride: 2, Count: uint64(n)}}}))
+		ours := must(p.PrepStridedDlist(agent.Local, memreg.Runs{Kind: r.Local, Runs: []memreg.Run{{Addr: local.Descs[0].Addr, Len: 1, Stride: 1, Count: uint64(n)}}}))
+		theirs := must(p.PrepStridedDlist("target", memreg.Runs{Kind: r.Remote, Runs: []memreg.Run{{Addr: remote.Descs[0].Addr, Len: 1, Stride: 2, Count: uint64(n)}}}))
 		indices := make([]int, n)
 		for i := range indices {
 			indices[i] = i
 		}
-		req := p.run(must(p.MakeXferReq(xfer.Read, ours, indices, theirs, indices)))
+		req := p.Run(must(p.MakeXferReq(xfer.Read, ours, indices, theirs, indices)))
 		require.Equal(t, n, must(p.GetXferTelemetry(req)).Segments)
-		require.NoError(t, rawmem.Check(r.local, local.Descs[0].Slice(0, uint64(n)), func(dst []byte, offset uint64) {
+		require.NoError(t, rawmem.Check(r.Local, local.Descs[0].Slice(0, uint64(n)), func(dst []byte, offset uint64) {
 			source := make([]byte, 2*len(dst))
-			rawmem.Pattern(remote.seed)(source, 2*offset)
+			rawmem.Pattern(remote.Seed)(source, 2*offset)
 			for i := range dst {
 				dst[i] = source[2*i]
 			}
@@ -90,20 +91,20 @@ func TestSixteenMillionDescriptors(t *testing.T) {
 
 // withRegions registers n regions, loads them, reads from all in one request, and deregisters them.
 func withRegions(t testing.TB, n int) {
-	us, target := newNode(t, "initiator", setup{}), newNode(t, "target", setup{})
-	defer us.close()
-	defer target.close()
-	local, remote := registered(us, allocArgs{Size: 8 * uint64(n)}), newBuffer(target, allocArgs{Size: 8 * uint64(n)})
-	spans := make([]span, n)
+	us, target := cluster.NewNode(t, "initiator", cluster.Setup{}), cluster.NewNode(t, "target", cluster.Setup{})
+	defer us.Close()
+	defer target.Close()
+	local, remote := cluster.Registered(us, cluster.AllocArgs{Size: 8 * uint64(n)}), cluster.NewBuffer(target, cluster.AllocArgs{Size: 8 * uint64(n)})
+	spans := make([]cluster.Span, n)
 	for i := range uint64(n) {
-		spans[i] = span{8 * i, 8 * i, 8}
+		spans[i] = cluster.Span{8 * i, 8 * i, 8}
 	}
-	l, regions := lists(local, remote, spans)
-	register.on(target, regions)
-	loadMD.on(us, getMD.on(target, none{}))
-	wait.on(us, post.on(us, postArgs{Op: xfer.Read, Local: l, Remote: regions, Peer: "target"}))
-	local.requireCopyOf(remote.seed)
-	deregister.on(target, regions)
+	l, regions := cluster.Lists(local, remote, spans)
+	cluster.Register.On(target, regions)
+	cluster.LoadMD.On(us, cluster.GetMD.On(target, none{}))
+	cluster.Wait.On(us, cluster.Post.On(us, cluster.PostArgs{Op: xfer.Read, Local: l, Remote: regions, Peer: "target"}))
+	local.RequireCopyOf(remote.Seed)
+	cluster.Deregister.On(target, regions)
 }
 
 func TestAMillionRegions(t *testing.T) { withRegions(t, scaled(1<<20)) }
@@ -122,21 +123,21 @@ func BenchmarkRegions(b *testing.B) {
 // withPeers has n agents write to a hub, and returns what each then costs it.
 func withPeers(t testing.TB, backend string, n int) (bytesEach uint64) {
 	config := agent.Config{Backends: []string{backend}}
-	hub := newNode(t, "hub", setup{Config: config, child: true})
-	defer hub.close()
-	memory := registered(hub, allocArgs{Size: 8 * uint64(n)})
-	blob, before := getMD.on(hub, none{}), measure.on(hub, none{})
+	hub := cluster.NewNode(t, "hub", cluster.Setup{Config: config, Child: true})
+	defer hub.Close()
+	memory := cluster.Registered(hub, cluster.AllocArgs{Size: 8 * uint64(n)})
+	blob, before := cluster.GetMD.On(hub, none{}), measure.On(hub, none{})
 	source := make([]byte, 8*n)
 	rawmem.Pattern(0)(source, 0)
 	for i := range n {
 		a := must(agent.New(strconv.Itoa(i), config))
 		defer func() { assert.NoError(t, a.Close()) }()
 		req := must(a.CreateXferReq(xfer.Write, must(a.RegisterBytes(source[8*i:][:8])), memory.Slice(8*uint64(i), 8), must(a.LoadRemoteMD(blob)), xfer.WithNotif([]byte{})))
-		require.NoError(t, errors.Join(a.PostXferReq(req), within(patience, req.Wait)))
+		require.NoError(t, errors.Join(a.PostXferReq(req), cluster.Within(cluster.Patience, req.Wait)))
 	}
-	skipNotifs.on(hub, n)
-	memory.requireCopyOf(0)
-	return (measure.on(hub, none{}).Heap - before.Heap) / uint64(n)
+	skipNotifs.On(hub, n)
+	memory.RequireCopyOf(0)
+	return (measure.On(hub, none{}).Heap - before.Heap) / uint64(n)
 }
 
 func TestAThousandPeers(t *testing.T) {

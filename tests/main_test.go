@@ -1,80 +1,49 @@
 package tests
 
 import (
-	"cmp"
-	"context"
 	"fmt"
 	"log/slog"
 	"os"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/ferryxfer/ferry/backend/ucx"
-	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/cuda/cudafake"
 	"github.com/ferryxfer/ferry/internal/testenv"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
+	"github.com/ferryxfer/ferry/memreg"
 )
-
-// fake is nil when the tests run on a real GPU.
-var fake *cudafake.Driver
 
 func TestMain(m *testing.M) {
 	slog.SetLogLoggerLevel(slog.LevelError)
-	if os.Getenv(nodeEnv) != "" {
-		fake = cudafake.Inherit()
-		serveNode()
+	if cluster.IsChild() {
+		cluster.Fake = cudafake.Inherit()
+		cluster.Serve(nil)
 		return
 	}
 	testenv.Loopback() // children inherit it
-	fake = cudafake.Choose()
+	cluster.Fake = cudafake.Choose()
 	code := m.Run()
-	if fake != nil && fake.Fault() != nil {
-		fmt.Println("the fake GPU faulted:", fake.Fault())
+	if cluster.Fake != nil && cluster.Fake.Fault() != nil {
+		fmt.Println("the fake GPU faulted:", cluster.Fake.Fault())
 		code = 1
 	}
 	os.Exit(code)
 }
 
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
-
-func must[T any](v T, err error) T {
-	check(err)
-	return v
-}
-
-func driver() cuda.Driver { return must(cuda.Open()) }
-
 func needFake(t *testing.T) {
 	t.Helper()
-	if fake == nil {
+	if cluster.Fake == nil {
 		t.Skipf("it stages a machine that only the fake driver can be; set %s=0,1,2,3,4,5,6,7", cudafake.Env)
 	}
 }
 
-// ucxTransport is the transport/device that UCX must choose. make test-rdma sets it.
-var (
-	ucxTransport = cmp.Or(os.Getenv("FERRY_TEST_UCX_TRANSPORT"), "tcp/lo")
-	onVerbs      = !strings.HasPrefix(ucxTransport, "tcp")
-)
+var onVerbs = !strings.HasPrefix(cluster.UCXTransport, "tcp")
 
 func needUCX(t testing.TB) {
 	t.Helper()
 	_, err := ucx.Version()
 	testenv.Need(t, "UCX, which make test fetches", err)
-}
-
-// patience bounds waits that should end long before. It is no measure of speed.
-const patience = 60 * time.Second
-
-func deadline(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	t.Cleanup(cancel)
-	return ctx
 }
 
 // scaled shrinks a count or a size under -short, which is how make test runs the race detector.
@@ -83,4 +52,25 @@ func scaled(n int) int {
 		return max(1, n/32)
 	}
 	return n
+}
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+
+	dram = memreg.DRAM
+	vram = memreg.VRAM
+)
+
+type none = struct{}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -30,7 +31,7 @@ var (
 func TestModel(t *testing.T) {
 	routes := faultRoutes()
 	var transfers, kills int
-	eachRoute(t, routes, func(t *testing.T, r route) {
+	eachRoute(t, routes, func(t *testing.T, r cluster.Route) {
 		w := &world{t: t, route: r, rng: rand.New(rand.NewPCG(*soakSeed, uint64(slices.Index(routes, r))))}
 		wantTransfers, wantKills := *soakTransfers/len(routes)+1, *soakKills/len(routes)+1
 		if testing.Short() {
@@ -45,7 +46,7 @@ func TestModel(t *testing.T) {
 		before := w.quiesce()
 		w.runUntil(wantTransfers, wantKills)
 		w.quiesce()
-		requireNoGrowth(w.members[0].node, before)
+		requireNoGrowth(w.members[0].Node, before)
 		transfers, kills = transfers+w.transfers, kills+w.kills
 	})
 	t.Logf("%d transfers and %d kills", transfers, kills)
@@ -53,7 +54,7 @@ func TestModel(t *testing.T) {
 
 type world struct {
 	t                           *testing.T
-	route                       route
+	route                       cluster.Route
 	rng                         *rand.Rand
 	members                     [3]*member
 	transfers, kills, killEvery int
@@ -61,7 +62,7 @@ type world struct {
 }
 
 type member struct {
-	*node
+	*cluster.Node
 	regions []*region
 	views   map[*member][]*region // as of the metadata that it last loaded
 	// fenced holds the peers that may not yet have learnt of a fence.
@@ -70,12 +71,12 @@ type member struct {
 
 // region is memory and what it must hold. Once deregistered it is still watched, until it is freed.
 type region struct {
-	*buffer
+	*cluster.Buffer
 	want []byte
 	live bool
 }
 
-var snapshot = define("snapshot", func(_ *host, l memreg.List) ([]byte, error) {
+var snapshot = cluster.Define("snapshot", func(_ *cluster.Host, l memreg.List) ([]byte, error) {
 	d := l.Descs[0]
 	if l.Kind == dram {
 		data := make([]byte, d.Len)
@@ -84,7 +85,7 @@ var snapshot = define("snapshot", func(_ *host, l memreg.List) ([]byte, error) {
 	}
 	data := must(hostmem.Map(d.Len))
 	defer hostmem.Unmap(data)
-	err := driver().Memcpy(d.Device, hostmem.Addr(data), d.Addr, d.Len)
+	err := cluster.Driver().Memcpy(d.Device, hostmem.Addr(data), d.Addr, d.Len)
 	return bytes.Clone(data), err
 })
 
@@ -99,22 +100,22 @@ func (m *member) forget() {
 
 func (w *world) respawn(i int) {
 	w.members[i].forget()
-	w.members[i].node = newNode(w.t, strconv.Itoa(i), setup{Config: w.route.config(), child: true})
+	w.members[i].Node = cluster.NewNode(w.t, strconv.Itoa(i), cluster.Setup{Config: w.route.Config(), Child: true})
 }
 
 func (w *world) kill(m *member) {
-	m.kill()
+	m.Kill()
 	w.kills++
 	w.respawn(slices.Index(w.members[:], m))
 }
 
 func (w *world) register(m *member, local bool) *region {
-	args := allocArgs{Kind: w.route.remote, Size: 1 + w.rng.Uint64N(2*mib)>>w.rng.IntN(6), Source: w.route.source}
+	args := cluster.AllocArgs{Kind: w.route.Remote, Size: 1 + w.rng.Uint64N(2*mib)>>w.rng.IntN(6), Source: w.route.Source}
 	if local {
-		args.Kind, args.Source = w.route.local, plain
+		args.Kind, args.Source = w.route.Local, cluster.Plain
 	}
-	r := &region{buffer: registered(m.node, args), want: make([]byte, args.Size), live: true}
-	content{Seed: r.seed}.bytes()(r.want, 0)
+	r := &region{Buffer: cluster.Registered(m.Node, args), want: make([]byte, args.Size), live: true}
+	cluster.Content{Seed: r.Seed}.Bytes()(r.want, 0)
 	m.regions = append(m.regions, r)
 	return r
 }
@@ -122,12 +123,12 @@ func (w *world) register(m *member, local bool) *region {
 // retire deregisters a region, or frees one that has been.
 func (w *world) retire(m *member, r *region) {
 	if r.live {
-		deregister.on(m.node, r.List)
+		cluster.Deregister.On(m.Node, r.List)
 		r.live = false
 		return
 	}
-	require.True(w.t, bytes.Equal(r.want, snapshot.on(m.node, r.List)), "deregistered memory changed")
-	free.on(m.node, r.List)
+	require.True(w.t, bytes.Equal(r.want, snapshot.On(m.Node, r.List)), "deregistered memory changed")
+	cluster.Free.On(m.Node, r.List)
 	m.regions = slices.DeleteFunc(m.regions, func(other *region) bool { return other == r })
 }
 
@@ -145,25 +146,25 @@ func (w *world) runUntil(transfers, kills int) {
 		case n < 14:
 			w.register(a, n%2 == 0)
 		case n < 16 && a != w.members[0]:
-			shutDown.on(a.node, none{})
+			cluster.ShutDown.On(a.Node, none{})
 			a.forget()
-			start.on(a.node, startArgs{a.name, configOf(w.route.config())})
+			a.Node.Start(w.route.Config())
 		case n < 40 || len(a.views[b]) == 0:
-			if len(liveOf(b.regions, w.route.remote)) == 0 {
+			if len(liveOf(b.regions, w.route.Remote)) == 0 {
 				w.register(b, false)
 			}
-			loadMD.on(a.node, getMD.on(b.node, none{}))
-			a.views[b] = liveOf(b.regions, w.route.remote)
+			cluster.LoadMD.On(a.Node, cluster.GetMD.On(b.Node, none{}))
+			a.views[b] = liveOf(b.regions, w.route.Remote)
 		default:
-			if len(liveOf(a.regions, w.route.local)) == 0 {
+			if len(liveOf(a.regions, w.route.Local)) == 0 {
 				w.register(a, true)
 			}
-			w.burst(a, b, pick(w, liveOf(a.regions, w.route.local)), pick(w, a.views[b]))
+			w.burst(a, b, pick(w, liveOf(a.regions, w.route.Local)), pick(w, a.views[b]))
 		}
 	}
 }
 
-var invalidateMD = command("invalidate", func(h *host, peer string) error { return h.InvalidateRemoteMD(peer) })
+var invalidateMD = cluster.Command("invalidate", func(h *cluster.Host, peer string) error { return h.InvalidateRemoteMD(peer) })
 
 // quiesce leaves the first agent with no memory and no peers.
 func (w *world) quiesce() usage {
@@ -173,59 +174,59 @@ func (w *world) quiesce() usage {
 	}
 	for _, m := range w.members[1:] {
 		w.kill(m)
-		_ = invalidateMD.err(first.node, m.name) // it may not know the name
+		_ = invalidateMD.Err(first.Node, m.Name) // it may not know the name
 	}
 	clear(first.views)
 	settle()
-	getEvents.on(first.node, none{})
-	return measure.on(first.node, none{})
+	getEvents.On(first.Node, none{})
+	return measure.On(first.Node, none{})
 }
 
 // postAll posts requests together, cancels those whose notification ends in "!", and waits for all.
-var postAll = define("post all", func(h *host, all []postArgs) ([]Message, error) {
+var postAll = cluster.Define("post all", func(h *cluster.Host, all []cluster.PostArgs) ([]cluster.Message, error) {
 	requests, errs := make([]*agent.Request, len(all)), make([]error, len(all))
 	for i, a := range all {
 		if requests[i], errs[i] = h.CreateXferReq(a.Op, a.Local, a.Remote, a.Peer, xfer.WithNotif([]byte(a.Notif))); errs[i] == nil {
 			errs[i] = h.PostXferReq(requests[i])
 		}
 	}
-	outcomes := make([]Message, len(all))
+	outcomes := make([]cluster.Message, len(all))
 	for i, req := range slices.Backward(requests) {
 		if errs[i] == nil {
 			if all[i].Notif[len(all[i].Notif)-1] == '!' {
 				_ = h.CancelXferReq(req) // Wait says the same
 			}
-			errs[i] = errors.Join(within(patience/2, req.Wait), h.ReleaseXferReq(req))
+			errs[i] = errors.Join(cluster.Within(cluster.Patience/2, req.Wait), h.ReleaseXferReq(req))
 		}
-		outcomes[i].setError(errs[i])
+		outcomes[i].SetError(errs[i])
 	}
 	return outcomes, nil
 })
 
 // burst is many requests with separate destinations, and perhaps a fault in their midst.
 func (w *world) burst(a, b *member, local, remote *region) {
-	op, size := pick(w, bothOps), min(local.size(), remote.size())
+	op, size := pick(w, cluster.BothOps), min(local.Size(), remote.Size())
 	if w.killIsDue() {
-		op = w.route.interruptible(op)
+		op = interruptible(w.route, op)
 	}
 	pitch := max(1, size>>w.rng.IntN(11))
-	spans := scattered(w.rng.Uint64(), size, pitch, int(size/pitch), upTo(pitch))
-	var all []postArgs
+	spans := cluster.Scattered(w.rng.Uint64(), size, pitch, int(size/pitch), cluster.UpTo(pitch))
+	var all []cluster.PostArgs
 	parts := slices.Collect(slices.Chunk(spans, 1+w.rng.IntN(len(spans))>>w.rng.IntN(16)))
 	cancels := w.rng.IntN(6) == 0
 	for _, part := range parts {
-		l, r := lists(local.buffer, remote.buffer, part)
+		l, r := cluster.Lists(local.Buffer, remote.Buffer, part)
 		w.requests++
-		all = append(all, postArgs{op, l, r, b.name, fmt.Sprint(w.requests, map[bool]string{true: "!"}[cancels && w.requests%2 == 0])})
+		all = append(all, cluster.PostArgs{Op: op, Local: l, Remote: r, Peer: b.Name, Notif: fmt.Sprint(w.requests, map[bool]string{true: "!"}[cancels && w.requests%2 == 0])})
 	}
 
-	stale, initiator, target := !remote.live, a.node, b.node
-	var outcomes []Message
+	stale, initiator, target := !remote.live, a.Node, b.Node
+	var outcomes []cluster.Message
 	var died error
 	posted := make(chan struct{})
 	go func() {
 		defer close(posted)
-		outcomes, died = postAll.try(initiator, all)
+		outcomes, died = postAll.Try(initiator, all)
 	}()
 	fences := w.fences
 	allowed := w.disturb(a, b, remote)
@@ -236,38 +237,38 @@ func (w *world) burst(a, b *member, local, remote *region) {
 	if b.fenced[a] {
 		allowed = append(allowed, xfer.ErrFenced)
 	}
-	require.True(w.t, died == nil || initiator.dead, "%v", died)
+	require.True(w.t, died == nil || initiator.Dead, "%v", died)
 
 	// Only a fence makes the outcome of a write that failed final.
 	succeeded, moved := map[string]bool{}, false
 	for i, outcome := range outcomes {
-		if err := outcome.err(); err == nil {
+		if err := outcome.Err(); err == nil {
 			succeeded[all[i].Notif] = true
-			moved = moved || slices.ContainsFunc(parts[i], func(s span) bool { return s.n > 0 })
+			moved = moved || slices.ContainsFunc(parts[i], func(s cluster.Span) bool { return s.Len > 0 })
 		} else {
 			require.True(w.t, slices.ContainsFunc(allowed, func(e error) bool { return errors.Is(err, e) }), "%v", err)
 		}
 	}
 	// Bytes that moved show that the peer knows of every fence from before the burst.
-	if b.fenced[a] = b.fenced[a] && (!moved || w.fences > fences); !target.dead && !stale && len(succeeded) < len(all) {
-		fence.on(target, initiator.name)
+	if b.fenced[a] = b.fenced[a] && (!moved || w.fences > fences); !target.Dead && !stale && len(succeeded) < len(all) {
+		cluster.Fence.On(target, initiator.Name)
 		b.fenced[a] = true
 	}
 	w.transfers += len(succeeded)
 
 	// A notification vouches for its data, even if its sender is dead.
 	heard := map[string]bool{}
-	for start := time.Now(); !target.dead; time.Sleep(time.Millisecond) {
-		for _, note := range getNotifs.on(target, none{}) {
-			if msg := string(note.Msg); slices.ContainsFunc(all, func(p postArgs) bool { return p.Notif == msg }) {
+	for start := time.Now(); !target.Dead; time.Sleep(time.Millisecond) {
+		for _, note := range cluster.GetNotifs.On(target, none{}) {
+			if msg := string(note.Msg); slices.ContainsFunc(all, func(p cluster.PostArgs) bool { return p.Notif == msg }) {
 				require.True(w.t, !heard[msg] && (succeeded[msg] || died != nil), "notification %s", msg)
 				heard[msg] = true
 			}
 		}
-		if len(heard) >= len(succeeded) || initiator.dead || stale {
+		if len(heard) >= len(succeeded) || initiator.Dead || stale {
 			break
 		}
-		require.Less(w.t, time.Since(start), patience, "notifications are missing")
+		require.Less(w.t, time.Since(start), cluster.Patience, "notifications are missing")
 	}
 
 	from, to := local, remote
@@ -275,29 +276,29 @@ func (w *world) burst(a, b *member, local, remote *region) {
 		from, to = to, from
 	}
 	for _, r := range []*region{from, to} {
-		if r.node.dead || !slices.Contains(a.regions, r) && !slices.Contains(b.regions, r) {
+		if r.Node.Dead || !slices.Contains(a.regions, r) && !slices.Contains(b.regions, r) {
 			continue
 		}
-		got := snapshot.on(r.node, r.List)
+		got := snapshot.On(r.Node, r.List)
 		for i := 0; r == to && i < len(parts); i++ {
 			landed := succeeded[all[i].Notif] || heard[all[i].Notif]
 			for _, s := range parts[i] {
 				if op == xfer.Read {
-					s.local, s.remote = s.remote, s.local
+					s.Local, s.Remote = s.Remote, s.Local
 				}
-				require.False(w.t, stale && landed && s.n > 0, "a stale request succeeded")
-				source, want := from.want[s.local:][:s.n], to.want[s.remote:][:s.n]
+				require.False(w.t, stale && landed && s.Len > 0, "a stale request succeeded")
+				source, want := from.want[s.Local:][:s.Len], to.want[s.Remote:][:s.Len]
 				if landed {
 					copy(want, source)
 				}
 				for j := 0; !landed && !stale && j < len(source); j++ { // a failed request may have moved any of its bytes
-					if got[s.remote+uint64(j)] == source[j] {
+					if got[s.Remote+uint64(j)] == source[j] {
 						want[j] = source[j]
 					}
 				}
 			}
 		}
-		require.True(w.t, bytes.Equal(r.want, got), "the wrong bytes in agent %s after request %d", r.node.name, w.requests)
+		require.True(w.t, bytes.Equal(r.want, got), "the wrong bytes in agent %s after request %d", r.Node.Name, w.requests)
 	}
 }
 
@@ -321,14 +322,14 @@ func (w *world) disturb(a, b *member, remote *region) []error {
 		w.kill(a)
 	case n == 0:
 		stopped := pick(w, []*member{a, b})
-		stopped.stop()
+		stopped.Stop()
 		time.Sleep(5 * delay)
-		stopped.resume()
+		stopped.Resume()
 	case n == 1:
 		w.retire(b, remote)
 		return []error{xfer.ErrStale}
 	case n == 2:
-		fence.on(b.node, a.name)
+		cluster.Fence.On(b.Node, a.Name)
 		w.fences++
 		b.fenced[a] = true
 	}

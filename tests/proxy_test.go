@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 )
 
 // proxy stands between an initiator and a target's listener. It numbers
@@ -16,42 +17,42 @@ type proxy struct {
 	changed sync.Cond
 	conns   [][2]net.Conn
 	held    func(conn int) bool
-	stuck   int           // directions that are holding bytes back
-	pause   time.Duration // after each 16 KiB
-	start   lockedBuffer  // the first reads of each connection
+	stuck   int                  // directions that are holding bytes back
+	pause   time.Duration        // after each 16 KiB
+	start   cluster.LockedBuffer // the first reads of each connection
 }
 
 func listenLoopback(t testing.TB) net.Listener {
 	l := must(net.Listen("tcp", "127.0.0.1:0"))
-	t.Cleanup(func() { closeAll(l) })
+	t.Cleanup(func() { cluster.CloseAll(l) })
 	return l
 }
 
 func freeAddr(t testing.TB) string {
 	l := listenLoopback(t)
-	defer closeAll(l)
+	defer cluster.CloseAll(l)
 	return l.Addr().String()
 }
 
 // newProxiedPair has its target bind one address and advertise another.
-func newProxiedPair(t *testing.T, timeout time.Duration) (*pair, *proxy) {
+func newProxiedPair(t *testing.T, timeout time.Duration) (*cluster.Pair, *proxy) {
 	config := agent.Config{Backends: []string{"tcp"}, Timeout: timeout}
-	us := newNode(t, "initiator", setup{Config: config})
+	us := cluster.NewNode(t, "initiator", cluster.Setup{Config: config})
 	x, target := newProxiedNode(t, config)
-	return join(t, route{backend: "tcp"}, us, target), x
+	return cluster.Join(t, cluster.Route{Backend: "tcp"}, us, target), x
 }
 
-func newProxiedNode(t *testing.T, config agent.Config) (*proxy, *node) {
+func newProxiedNode(t *testing.T, config agent.Config) (*proxy, *cluster.Node) {
 	x, front := new(proxy), listenLoopback(t)
 	x.changed.L = &x.mu
 	config.Listen, config.Advertise = freeAddr(t), []string{front.Addr().String()}
-	target := newNode(t, "target", setup{Config: config, child: true})
+	target := cluster.NewNode(t, "target", cluster.Setup{Config: config, Child: true})
 	t.Cleanup(func() { x.hold(nil) })
 	go func() {
 		for near, err := front.Accept(); err == nil; near, err = front.Accept() {
 			far, err := net.Dial("tcp", config.Listen)
 			if err != nil {
-				closeAll(near)
+				cluster.CloseAll(near)
 				continue
 			}
 			x.mu.Lock()
@@ -65,7 +66,7 @@ func newProxiedNode(t *testing.T, config agent.Config) (*proxy, *node) {
 }
 
 func (x *proxy) forward(conn int, from, to net.Conn) {
-	defer closeAll(from, to)
+	defer cluster.CloseAll(from, to)
 	for buf, reads := make([]byte, 16*kib), 0; ; reads++ {
 		n, err := from.Read(buf)
 		if reads < 16 {
@@ -116,7 +117,7 @@ func (x *proxy) reset(match func(conn int) bool) {
 	for i, ends := range x.conns {
 		if match(i) {
 			_ = ends[0].(*net.TCPConn).SetLinger(0) // it may be closed already
-			closeAll(ends[0], ends[1])
+			cluster.CloseAll(ends[0], ends[1])
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -20,45 +21,45 @@ func settle() { time.Sleep(150 * time.Millisecond) }
 
 func TestOneLaneDelayedOrBroken(t *testing.T) {
 	p, x := newProxiedPair(t, 0)
-	local, remote := p.buffers(64 * mib)
-	p.move(xfer.Write, local, remote, whole(local))
-	req := p.create(xfer.Write, local, remote, whole(local), xfer.WithNotif([]byte("landed")))
+	local, remote := p.Buffers(64 * mib)
+	p.Move(xfer.Write, local, remote, cluster.Whole(local))
+	req := p.Create(xfer.Write, local, remote, cluster.Whole(local), xfer.WithNotif([]byte("landed")))
 	stall := func() {
 		x.hold(firstLane)
-		p.post(req)
-		eventually(t, "the lane to stall", x.holding)
+		p.Post(req)
+		cluster.Eventually(t, "the lane to stall", x.holding)
 		settle()
 		require.Equal(t, xfer.InProgress, must(p.GetXferStatus(req)))
-		require.Empty(t, getNotifs.on(p.target, none{}))
+		require.Empty(t, cluster.GetNotifs.On(p.Target, none{}))
 	}
 
 	stall()
 	x.hold(nil)
-	awaitThenCompare.on(p.target, contentArgs{remote.List, content{Seed: local.seed}})
-	require.NoError(t, req.Wait(deadline(t)))
+	cluster.AwaitThenCompare.On(p.Target, cluster.ContentArgs{List: remote.List, Content: cluster.Content{Seed: local.Seed}})
+	require.NoError(t, req.Wait(cluster.Deadline(t)))
 
 	stall()
 	x.reset(firstLane)
-	requireTyped(t, req.Wait(deadline(t)), xfer.ErrUnconfirmed, "peer is down", "over tcp")
-	local.refill()
-	p.move(xfer.Write, local, remote, whole(local))
-	require.Empty(t, getNotifs.on(p.target, none{}))
+	cluster.RequireTyped(t, req.Wait(cluster.Deadline(t)), xfer.ErrUnconfirmed, "peer is down", "over tcp")
+	local.Refill()
+	p.Move(xfer.Write, local, remote, cluster.Whole(local))
+	require.Empty(t, cluster.GetNotifs.On(p.Target, none{}))
 }
 
 func TestARouteIsFirstToFindThePeerDead(t *testing.T) {
 	p, x := newProxiedPair(t, 0)
-	local, remote := p.buffers(mib)
-	p.move(xfer.Write, local, remote, []span{{0, 0, 8}}) // this opens no lane for large requests
+	local, remote := p.Buffers(mib)
+	p.Move(xfer.Write, local, remote, []cluster.Span{{0, 0, 8}}) // this opens no lane for large requests
 	x.hold(everything)
-	p.target.kill()
+	p.Target.Kill()
 	var requests []*agent.Request
 	for range 2 { // the second finds the route's failure on record
-		requests = append(requests, p.post(p.create(xfer.Write, local, remote, whole(local))))
+		requests = append(requests, p.Post(p.Create(xfer.Write, local, remote, cluster.Whole(local))))
 		settle()
 	}
 	x.hold(nil)
 	for _, req := range requests {
-		requireTyped(t, req.Wait(deadline(t)), xfer.ErrPeerDown)
+		cluster.RequireTyped(t, req.Wait(cluster.Deadline(t)), xfer.ErrPeerDown)
 	}
 }
 
@@ -68,21 +69,21 @@ func TestStalledWriteCannotLandLater(t *testing.T) {
 		for _, sentinel := range []error{xfer.ErrStale, xfer.ErrFenced} {
 			t.Run(name+","+sentinel.Error(), func(t *testing.T) {
 				p, x := newProxiedPair(t, 0)
-				local, remote := p.buffers(mib)
-				req := p.run(p.create(xfer.Write, local, remote, whole(local)))
+				local, remote := p.Buffers(mib)
+				req := p.Run(p.Create(xfer.Write, local, remote, cluster.Whole(local)))
 				x.hold(held)
-				p.post(req)
-				eventually(t, "the write to stall", x.holding)
+				p.Post(req)
+				cluster.Eventually(t, "the write to stall", x.holding)
 				if sentinel == xfer.ErrStale { //nolint:errorlint // the sentinel itself
-					deregister.on(p.target, remote.List)
+					cluster.Deregister.On(p.Target, remote.List)
 				} else {
-					fence.on(p.target, "initiator")
+					cluster.Fence.On(p.Target, "initiator")
 				}
-				remote.refill()
+				remote.Refill()
 				x.hold(nil)
-				requireTyped(t, req.Wait(deadline(t)), sentinel)
+				cluster.RequireTyped(t, req.Wait(cluster.Deadline(t)), sentinel)
 				settle()
-				remote.requireUntouched()
+				remote.RequireUntouched()
 			})
 		}
 	}
@@ -90,101 +91,101 @@ func TestStalledWriteCannotLandLater(t *testing.T) {
 
 func TestOnlyAStalledTransferTimesOut(t *testing.T) {
 	p, x := newProxiedPair(t, brief)
-	local, remote := p.buffers(mib)
-	for _, op := range bothOps {
+	local, remote := p.Buffers(mib)
+	for _, op := range cluster.BothOps {
 		x.throttle(50 * time.Millisecond)
-		spans := []span{{0, 0, 800 * kib}}
-		req := p.run(p.create(op, local, remote, spans))
-		requireMoved(op, local, remote, spans)
+		spans := []cluster.Span{{0, 0, 800 * kib}}
+		req := p.Run(p.Create(op, local, remote, spans))
+		cluster.RequireMoved(op, local, remote, spans)
 		t.Log(must(p.GetXferTelemetry(req)).Duration)
-		requireTyped(t, p.outcome(req, xfer.WithTimeout(50*time.Millisecond)), xfer.ErrTimeout, "own limit of 50ms")
+		cluster.RequireTyped(t, p.Outcome(req, xfer.WithTimeout(50*time.Millisecond)), xfer.ErrTimeout, "own limit of 50ms")
 
 		x.throttle(0)
 		x.hold(lanes)
-		requireTyped(t, p.outcome(req, xfer.WithTimeout(0)), xfer.ErrTimeout, "no progress")
+		cluster.RequireTyped(t, p.Outcome(req, xfer.WithTimeout(0)), xfer.ErrTimeout, "no progress")
 		x.hold(nil)
-		fence.on(p.target, "initiator")
-		local.refill()
-		remote.refill()
-		p.move(op, local, remote, whole(local))
+		cluster.Fence.On(p.Target, "initiator")
+		local.Refill()
+		remote.Refill()
+		p.Move(op, local, remote, cluster.Whole(local))
 	}
 }
 
 func TestNotificationsSurviveResets(t *testing.T) {
 	p, x := newProxiedPair(t, 0)
-	_, remote := p.buffers(4 * kib)
+	_, remote := p.Buffers(4 * kib)
 	const count = 3000
 	for i := range count {
 		require.NoError(t, p.GenNotif("target", []byte(strconv.Itoa(i))))
 		switch i % 200 {
 		case 0:
-			p.awaitRecovery(remote)
+			awaitRecovery(p, remote)
 		case 150:
 			x.reset(everything)
 		}
 	}
-	for i, note := range waitNotifs.on(p.target, count) {
+	for i, note := range cluster.WaitNotifs.On(p.Target, count) {
 		require.Equal(t, strconv.Itoa(i), string(note.Msg))
 	}
-	p.awaitRecovery(remote)
-	require.Empty(t, getNotifs.on(p.target, none{}))
+	awaitRecovery(p, remote)
+	require.Empty(t, cluster.GetNotifs.On(p.Target, none{}))
 }
 
 func TestSmallRequestPassesALargeOne(t *testing.T) {
-	eachRoute(t, faultRoutes(), func(t *testing.T, r route) {
-		p := newPair(t, r)
-		local, remote := p.buffers(4 * mib)
-		small, far := p.buffers(4 * kib)
-		busy := p.post(p.create(xfer.Read, local, remote, long(local)))
-		awaitChange(local)
-		p.move(xfer.Read, small, far, whole(small))
+	eachRoute(t, faultRoutes(), func(t *testing.T, r cluster.Route) {
+		p := cluster.NewPair(t, r)
+		local, remote := p.Buffers(4 * mib)
+		small, far := p.Buffers(4 * kib)
+		busy := p.Post(p.Create(xfer.Read, local, remote, cluster.Long(local)))
+		cluster.AwaitChange(local)
+		p.Move(xfer.Read, small, far, cluster.Whole(small))
 		require.NoError(t, p.GenNotif("target", nil))
-		waitNotifs.on(p.target, 1)
+		cluster.WaitNotifs.On(p.Target, 1)
 		assert.Equal(t, xfer.InProgress, must(p.GetXferStatus(busy)))
 	})
 }
 
 func TestMutePeerDelaysNoOther(t *testing.T) {
-	p := newPair(t, route{backend: "tcp"}, withTimeout(2*brief))
-	local, remote := p.buffers(4 * kib)
-	mute := newNode(t, "mute", setup{Config: agent.Config{Backends: []string{"tcp"}, Advertise: []string{listenLoopback(t).Addr().String()}}})
-	nowhere := registered(mute, allocArgs{Size: 4 * kib})
-	loadMD.on(p.us, getMD.on(mute, none{}))
+	p := cluster.NewPair(t, cluster.Route{Backend: "tcp"}, withTimeout(2*brief))
+	local, remote := p.Buffers(4 * kib)
+	mute := cluster.NewNode(t, "mute", cluster.Setup{Config: agent.Config{Backends: []string{"tcp"}, Advertise: []string{listenLoopback(t).Addr().String()}}})
+	nowhere := cluster.Registered(mute, cluster.AllocArgs{Size: 4 * kib})
+	cluster.LoadMD.On(p.Us, cluster.GetMD.On(mute, none{}))
 
-	req := p.post(p.create(xfer.Write, local, nowhere, whole(local)))
+	req := p.Post(p.Create(xfer.Write, local, nowhere, cluster.Whole(local)))
 	require.NoError(t, p.GenNotif("mute", nil))
-	p.move(xfer.Write, local, remote, whole(local))
+	p.Move(xfer.Write, local, remote, cluster.Whole(local))
 	require.Equal(t, xfer.InProgress, must(p.GetXferStatus(req)))
-	requireTyped(t, req.Wait(deadline(t)), xfer.ErrTimeout, `"mute"`, "FERRY_ADVERTISE")
-	assert.Equal(t, 1, p.awaitEvent(xfer.NotifsLost).Count)
+	cluster.RequireTyped(t, req.Wait(cluster.Deadline(t)), xfer.ErrTimeout, `"mute"`, "FERRY_ADVERTISE")
+	assert.Equal(t, 1, p.AwaitEvent(xfer.NotifsLost).Count)
 }
 
 func TestStagingMemoryIsBounded(t *testing.T) {
 	config := agent.Config{Backends: []string{"tcp"}, StagingBytes: 2 * mib}
-	hub := newNode(t, "hub", setup{Config: config, child: true})
-	memory := registered(hub, allocArgs{Kind: vram, Size: 16 * mib})
+	hub := cluster.NewNode(t, "hub", cluster.Setup{Config: config, Child: true})
+	memory := cluster.Registered(hub, cluster.AllocArgs{Kind: vram, Size: 16 * mib})
 	var waits []func()
 	for i := range 6 {
-		n := newNode(t, strconv.Itoa(i), setup{Config: config})
-		local := registered(n, allocArgs{Size: 16 * mib})
-		loadMD.on(n, getMD.on(hub, none{}))
-		req := post.on(n, postArgs{Op: xfer.Read, Local: local.List, Remote: memory.List, Peer: "hub"})
+		n := cluster.NewNode(t, strconv.Itoa(i), cluster.Setup{Config: config})
+		local := cluster.Registered(n, cluster.AllocArgs{Size: 16 * mib})
+		cluster.LoadMD.On(n, cluster.GetMD.On(hub, none{}))
+		req := cluster.Post.On(n, cluster.PostArgs{Op: xfer.Read, Local: local.List, Remote: memory.List, Peer: "hub"})
 		waits = append(waits, func() {
-			wait.on(n, req)
-			local.requireCopyOf(memory.seed)
+			cluster.Wait.On(n, req)
+			local.RequireCopyOf(memory.Seed)
 		})
 	}
 	for _, wait := range waits {
 		wait()
 	}
-	if fake != nil {
-		assert.LessOrEqual(t, pins.on(hub, none{}), 1+4, "the queues, and 2 MiB of buffers")
+	if cluster.Fake != nil {
+		assert.LessOrEqual(t, pins.On(hub, none{}), 1+4, "the queues, and 2 MiB of buffers")
 	}
 }
 
-var pins = define("pins", func(*host, none) (int, error) { return fake.Held().Pins, nil })
+var pins = cluster.Define("pins", func(*cluster.Host, none) (int, error) { return cluster.Fake.Held().Pins, nil })
 
-var floodIdentical = command("flood", func(h *host, n int) (err error) {
+var floodIdentical = cluster.Command("flood", func(h *cluster.Host, n int) (err error) {
 	for ; n > 0 && err == nil; n-- {
 		err = h.GenNotif("target", []byte("the same"))
 	}
@@ -192,15 +193,15 @@ var floodIdentical = command("flood", func(h *host, n int) (err error) {
 })
 
 func TestUnreadNotifications(t *testing.T) {
-	eachRoute(t, []route{hostRoute, {backend: "tcp"}}, func(t *testing.T, r route) {
-		p := newPair(t, r)
-		local, remote := p.buffers(8)
-		before, identical := measure.on(p.target, none{}), scaled(2_000_000)
-		if r.backend == "tcp" {
+	eachRoute(t, []cluster.Route{hostRoute, {Backend: "tcp"}}, func(t *testing.T, r cluster.Route) {
+		p := cluster.NewPair(t, r)
+		local, remote := p.Buffers(8)
+		before, identical := measure.On(p.Target, none{}), scaled(2_000_000)
+		if r.Backend == "tcp" {
 			identical /= 10
 		}
-		floodIdentical.on(p.us, identical)
-		assert.Less(t, measure.on(p.target, none{}).Heap, before.Heap+2*mib)
+		floodIdentical.On(p.Us, identical)
+		assert.Less(t, measure.On(p.Target, none{}).Heap, before.Heap+2*mib)
 
 		msg, distinct := make([]byte, 64*kib), 0
 		var err error
@@ -208,12 +209,15 @@ func TestUnreadNotifications(t *testing.T) {
 			msg[0]++
 			err = p.GenNotif("target", msg)
 		}
-		requireTyped(t, err, xfer.ErrBacklog)
-		requireTyped(t, p.outcome(p.create(xfer.Write, local, remote, whole(local), xfer.WithNotif(msg))), xfer.ErrBacklog)
-		assert.Less(t, measure.on(p.target, none{}).Heap, before.Heap+96*mib)
-		skipNotifs.on(p.target, identical+distinct-1)
-		assert.Empty(t, getNotifs.on(p.target, none{}))
+		cluster.RequireTyped(t, err, xfer.ErrBacklog)
+		cluster.RequireTyped(t, p.Outcome(p.Create(xfer.Write, local, remote, cluster.Whole(local), xfer.WithNotif(msg))), xfer.ErrBacklog)
+		assert.Less(t, measure.On(p.Target, none{}).Heap, before.Heap+96*mib)
+		skipNotifs.On(p.Target, identical+distinct-1)
+		assert.Empty(t, cluster.GetNotifs.On(p.Target, none{}))
 	})
 }
 
-var skipNotifs = command("skip notifications", func(h *host, n int) error { return waitNotifs.err(&node{host: h}, n) })
+var skipNotifs = cluster.Command("skip notifications", func(h *cluster.Host, n int) error {
+	_, err := cluster.WaitNotifs.Run(h, n)
+	return err
+})

@@ -12,79 +12,80 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
-var ucxRoute = route{backend: "ucx"}
+var ucxRoute = cluster.Route{Backend: "ucx"}
 
-var signalHandlers = define("signal handlers", func(*host, none) (all [32][4]uintptr, _ error) {
+var signalHandlers = cluster.Define("signal handlers", func(*cluster.Host, none) (all [32][4]uintptr, _ error) {
 	for sig := range all {
 		_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(sig), 0, uintptr(unsafe.Pointer(&all[sig])), 8, 0, 0)
 	}
 	return all, nil
 })
 
-var environment = define("environment", func(*host, none) ([]string, error) { return os.Environ(), nil })
+var environment = cluster.Define("environment", func(*cluster.Host, none) ([]string, error) { return os.Environ(), nil })
 
 func TestUCXLeavesTheProcessAlone(t *testing.T) {
 	needUCX(t)
-	target := spawn(t, "target", setup{child: true})
-	handlers, env := signalHandlers.on(target, none{}), environment.on(target, none{})
-	start.on(target, startArgs{"target", configOf(ucxRoute.config())})
-	p := join(t, ucxRoute, newNode(t, "initiator", setup{Config: ucxRoute.config()}), target)
-	local, remote := p.buffers(4 * mib)
-	assert.Contains(t, p.move(xfer.Write, local, remote, whole(local)).Mechanism, "put")
-	assert.Contains(t, p.move(xfer.Read, local, remote, scattered(1, 4*mib, 512, 4096, fixed(512))).Mechanism, "packed")
-	assert.Equal(t, handlers, signalHandlers.on(target, none{}))
-	assert.Equal(t, env, environment.on(target, none{}))
+	target := cluster.Spawn(t, "target", cluster.Setup{Child: true})
+	handlers, env := signalHandlers.On(target, none{}), environment.On(target, none{})
+	target.Start(ucxRoute.Config())
+	p := cluster.Join(t, ucxRoute, cluster.NewNode(t, "initiator", cluster.Setup{Config: ucxRoute.Config()}), target)
+	local, remote := p.Buffers(4 * mib)
+	assert.Contains(t, p.Move(xfer.Write, local, remote, cluster.Whole(local)).Mechanism, "put")
+	assert.Contains(t, p.Move(xfer.Read, local, remote, cluster.Scattered(1, 4*mib, 512, 4096, cluster.Fixed(512))).Mechanism, "packed")
+	assert.Equal(t, handlers, signalHandlers.On(target, none{}))
+	assert.Equal(t, env, environment.On(target, none{}))
 }
 
 func TestUCXThatIsBrokenSaysWhatToDo(t *testing.T) {
 	dir := t.TempDir()
 	check(os.WriteFile(filepath.Join(dir, "libucp.so.0"), []byte("not a library"), 0o600))
-	n := spawn(t, "broken", setup{env: []string{"LD_LIBRARY_PATH=" + dir}})
-	requireTyped(t, start.err(n, startArgs{"broken", configOf(ucxRoute.config())}), xfer.ErrNotSupported, "libucp.so.0", "install UCX 1.13 or later")
-	start.on(n, startArgs{"broken", config{}}) // unless it is named, nothing needs it
+	n := cluster.Spawn(t, "broken", cluster.Setup{Env: []string{"LD_LIBRARY_PATH=" + dir}})
+	cluster.RequireTyped(t, n.TryStart(ucxRoute.Config()), xfer.ErrNotSupported, "libucp.so.0", "install UCX 1.13 or later")
+	n.Start(agent.Config{}) // unless it is named, nothing needs it
 
 	needUCX(t)
 	both := agent.Config{Backends: []string{"ucx", "tcp"}}
-	p := join(t, route{backend: "tcp"}, newNode(t, "initiator", setup{Config: both}),
-		newNode(t, "target", setup{Config: both, env: []string{"UCX_NET_DEVICES=nosuch0", "UCX_LOG_LEVEL=fatal"}}))
-	local, remote := p.buffers(mib)
-	assert.Contains(t, p.move(xfer.Write, local, remote, whole(local)).Reason, "check UCX_TLS and UCX_NET_DEVICES")
+	p := cluster.Join(t, cluster.Route{Backend: "tcp"}, cluster.NewNode(t, "initiator", cluster.Setup{Config: both}),
+		cluster.NewNode(t, "target", cluster.Setup{Config: both, Env: []string{"UCX_NET_DEVICES=nosuch0", "UCX_LOG_LEVEL=fatal"}}))
+	local, remote := p.Buffers(mib)
+	assert.Contains(t, p.Move(xfer.Write, local, remote, cluster.Whole(local)).Reason, "check UCX_TLS and UCX_NET_DEVICES")
 }
 
 // verbsPair has default settings, and a target that the Unix socket does not reach.
-func verbsPair(t *testing.T) *pair {
+func verbsPair(t *testing.T) *cluster.Pair {
 	if !onVerbs {
 		t.Skip("it needs an RDMA device; make test-rdma gives it one")
 	}
-	target := spawn(t, "target", setup{clone: syscall.CLONE_NEWNS})
-	becomeHost.on(target, newBootID(t))
-	start.on(target, startArgs{"target", config{}})
-	return join(t, ucxRoute, newNode(t, "initiator", setup{}), target)
+	target := cluster.Spawn(t, "target", cluster.Setup{Clone: syscall.CLONE_NEWNS})
+	becomeHost.On(target, newBootID(t))
+	target.Start(agent.Config{})
+	return cluster.Join(t, ucxRoute, cluster.NewNode(t, "initiator", cluster.Setup{}), target)
 }
 
 func TestVerbsAreChosenBetweenHosts(t *testing.T) {
 	p := verbsPair(t)
-	local, remote := p.buffers(mib)
-	for _, op := range bothOps {
-		assert.False(t, p.move(op, local, remote, whole(local)).Fallback)
+	local, remote := p.Buffers(mib)
+	for _, op := range cluster.BothOps {
+		assert.False(t, p.Move(op, local, remote, cluster.Whole(local)).Fallback)
 	}
-	requireOneListener(t, p.target)
+	requireOneListener(t, p.Target)
 }
 
-var limitLockedMemory = command("limit locked memory", func(*host, none) error {
+var limitLockedMemory = cluster.Command("limit locked memory", func(*cluster.Host, none) error {
 	check(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 * kib, Max: 64 * kib}))
 	return syscall.Setuid(65534) // root ignores the limit
 })
 
 func TestVerbsUnderALowLockedMemoryLimit(t *testing.T) {
 	p := verbsPair(t)
-	limitLockedMemory.on(p.target, none{})
-	p.route.backend = "tcp"
-	local, remote := p.buffers(mib)
-	path := p.move(xfer.Write, local, remote, whole(local))
+	limitLockedMemory.On(p.Target, none{})
+	p.Route.Backend = "tcp"
+	local, remote := p.Buffers(mib)
+	path := p.Move(xfer.Write, local, remote, cluster.Whole(local))
 	require.True(t, path.Fallback)
 	assert.Contains(t, path.Reason, "the limit is 64 KiB: set `ulimit -l unlimited`")
 }
@@ -92,12 +93,12 @@ func TestVerbsUnderALowLockedMemoryLimit(t *testing.T) {
 // Completions that come while a worker goes to sleep must still wake it.
 func TestVerbsLoseNoCompletion(t *testing.T) {
 	p := verbsPair(t)
-	local, remote := p.buffers(256 * kib)
-	for _, op := range bothOps {
-		req := p.create(op, local, remote, whole(local))
+	local, remote := p.Buffers(256 * kib)
+	for _, op := range cluster.BothOps {
+		req := p.Create(op, local, remote, cluster.Whole(local))
 		for range 500 {
-			p.run(req)
+			p.Run(req)
 		}
-		requireMoved(op, local, remote, whole(local))
+		cluster.RequireMoved(op, local, remote, cluster.Whole(local))
 	}
 }
