@@ -7,6 +7,7 @@
 package cudafake
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -30,6 +31,11 @@ type Driver struct {
 	Launches, Copies, PeerCopies, Multicasts atomic.Int64
 	// BreakMulticast makes stores through a multicast pointer miss one GPU.
 	BreakMulticast atomic.Bool
+	// These are how many of the next calls fail: to page-lock the application's
+	// memory, to export GPU memory, and to map that of another process.
+	FailPins, FailExports, FailImports atomic.Int64
+	// Paused keeps every stream from starting its next piece of work.
+	Paused atomic.Bool
 	// MostBlocks is the largest grid so far.
 	MostBlocks atomic.Int64
 
@@ -123,6 +129,16 @@ func (d *Driver) Fault() error {
 
 // Kill makes the context fail, as after a bad address in any of the application's kernels.
 func (d *Driver) Kill(fault error) { d.fault.CompareAndSwap(nil, &fault) }
+
+// injected uses up one of the failures that are left, if there is any.
+func injected(left *atomic.Int64) error {
+	for n := left.Load(); n > 0; n = left.Load() {
+		if left.CompareAndSwap(n, n-1) {
+			return errors.New("CUDA_ERROR_OUT_OF_MEMORY (2)")
+		}
+	}
+	return nil
+}
 
 // Held counts what is allocated, mapped, pinned or open, to find leaks.
 type Held struct{ Allocations, Imports, Pins, Streams, Events int }

@@ -76,6 +76,9 @@ func (d *Driver) create(dev int, addr, n uint64, typ cuda.Type, exportable bool)
 
 // open maps the memory behind a file of another process.
 func (d *Driver) open(dev int, addr, n uint64, typ cuda.Type, path string) error {
+	if err := injected(&d.FailImports); err != nil {
+		return err
+	}
 	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
 		return err
@@ -163,7 +166,7 @@ func (d *Driver) HostAlloc(dev int, n uint64) (uint64, error) {
 	d.mu.Lock()
 	d.reserved[hostmem.Addr(b)] = b
 	d.mu.Unlock()
-	return hostmem.Addr(b), d.HostRegister(dev, hostmem.Addr(b), n)
+	return hostmem.Addr(b), d.pin(dev, hostmem.Addr(b), n)
 }
 
 // HostFree implements cuda.Driver.
@@ -171,6 +174,13 @@ func (d *Driver) HostFree(dev int, addr uint64) error { return d.Free(dev, addr)
 
 // HostRegister implements cuda.Driver.
 func (d *Driver) HostRegister(dev int, addr, n uint64) error {
+	if err := injected(&d.FailPins); err != nil {
+		return err
+	}
+	return d.pin(dev, addr, n)
+}
+
+func (d *Driver) pin(dev int, addr, n uint64) error {
 	d.mu.RLock()
 	taken := len(slices.Collect(d.table.Overlapping(memreg.DRAM, memreg.Desc{Addr: addr, Len: n}))) > 0
 	d.mu.RUnlock()
@@ -185,6 +195,9 @@ func (d *Driver) HostRegister(dev int, addr, n uint64) error {
 func (d *Driver) HostUnregister(_ int, addr uint64) error { return d.remove(addr) }
 
 func (d *Driver) exportable(addr uint64, typ cuda.Type) (*memory, error) {
+	if err := injected(&d.FailExports); err != nil {
+		return nil, err
+	}
 	d.mu.RLock()
 	defer d.mu.RUnlock()
 	if m := d.find(addr); m != nil && m.Type == typ && m.exportable && m.Base == addr {
@@ -305,7 +318,7 @@ func (d *Driver) move(dev int, p cuda.Piece, engine bool) error {
 func (d *Driver) Memcpy(dev int, dst, src, n uint64) error {
 	for _, addr := range [2]uint64{dst, src} {
 		if a, _ := d.Allocation(addr); a.Type == cuda.Unknown {
-			if err := d.HostRegister(dev, addr, n); err != nil {
+			if err := d.pin(dev, addr, n); err != nil {
 				return err
 			}
 			defer func() { _ = d.remove(addr) }() // it was just added

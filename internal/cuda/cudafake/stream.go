@@ -51,6 +51,9 @@ func (d *Driver) run(s *stream) {
 	for len(s.queue) > 0 {
 		work := s.queue[0]
 		s.mu.Unlock()
+		for d.Paused.Load() {
+			time.Sleep(time.Millisecond)
+		}
 		if d.Fault() == nil {
 			if err := work(); err != nil {
 				d.Kill(err)
