@@ -74,7 +74,7 @@ func TestTargetIsStopped(t *testing.T) {
 		cluster.Eventually(t, "the notification, or word of its loss", func() bool {
 			notes := cluster.GetNotifs.On(p.Target, none{})
 			require.LessOrEqual(t, len(notes), 1)
-			return len(notes) == 1 && assert.Equal(t, "kept", string(notes[0].Msg)) || cluster.Logged.On(p.Us, none{}) != ""
+			return len(notes) == 1 && assert.Equal(t, "kept", string(notes[0].Msg)) || notifsLost.On(p.Us, none{}) == 1
 		})
 	})
 }
@@ -99,6 +99,12 @@ func writeInto(t *testing.T, r cluster.Route) (owner *cluster.Pair, memory *clus
 	return &cluster.Pair{Agent: us.Host.Agent, T: t, Route: r, Us: us, Target: writer}, memory, request
 }
 
+// ownerCopies reports whether the owner checks and makes each copy of a large
+// write. On the other routes the writer has the memory mapped, or holds a key to it.
+func ownerCopies(r cluster.Route) bool {
+	return r.Backend == "tcp" || r == cluster.Route{Backend: "nvlink", Local: vram}
+}
+
 func TestWriterIsStopped(t *testing.T) {
 	eachRoute(t, faultRoutes(), func(t *testing.T, r cluster.Route) {
 		p, memory, request := writeInto(t, r)
@@ -106,9 +112,10 @@ func TestWriterIsStopped(t *testing.T) {
 		cluster.RequireTyped(t, p.AwaitEvent(xfer.PeerDown).Err, xfer.ErrTimeout)
 
 		err := cluster.Within(brief/4, func(ctx context.Context) error { return p.DeregisterMem(ctx, memory.List) })
-		if t.Log(err); err != nil {
+		if ownerCopies(r) {
+			require.NoError(t, err)
+		} else {
 			cluster.RequireTyped(t, err, xfer.ErrHeld, `by peer "writer"`)
-			require.NotEqual(t, "tcp", r.Backend, "the owner checks each of these copies")
 			p.Target.Resume()
 			cluster.Deregister.On(p.Us, memory.List)
 		}

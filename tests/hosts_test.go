@@ -22,8 +22,8 @@ import (
 	"github.com/ferryxfer/ferry/xfer"
 )
 
-func runIP(batch string) error {
-	cmd := exec.Command("ip", "-batch", "-")
+func runBatch(program, batch string) error {
+	cmd := exec.Command(program, "-batch", "-")
 	cmd.Stdin = strings.NewReader(batch + "\n")
 	if out, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%w: %s", err, out)
@@ -31,7 +31,9 @@ func runIP(batch string) error {
 	return nil
 }
 
-var ip = cluster.Command("ip", func(_ *cluster.Host, batch string) error { return runIP(batch) })
+var tc = cluster.Command("tc", func(_ *cluster.Host, batch string) error { return runBatch("tc", batch) })
+
+var ip = cluster.Command("ip", func(_ *cluster.Host, batch string) error { return runBatch("ip", batch) })
 
 var becomeHost = cluster.Command("become a host", func(_ *cluster.Host, bootID string) error {
 	check(syscall.Mount("", "/", "", syscall.MS_REC|syscall.MS_PRIVATE, ""))
@@ -41,7 +43,7 @@ var becomeHost = cluster.Command("become a host", func(_ *cluster.Host, bootID s
 	}
 	return errors.Join(err,
 		syscall.Mount(bootID, "/proc/sys/kernel/random/boot_id", "", syscall.MS_BIND, ""),
-		runIP("link set lo up"))
+		runBatch("ip", "link set lo up"))
 })
 
 func newBootID(t *testing.T) string {
@@ -69,12 +71,24 @@ func twoHosts(t *testing.T, env ...string) (hosts [2]*cluster.Node) {
 	env = append([]string{"FERRY_LISTEN=", "UCX_NET_DEVICES=eth0"}, env...)
 	hosts = [2]*cluster.Node{newHost(t, "initiator", env), newHost(t, "target", env)}
 	testenv.Need(t, "root, to join two namespaces",
-		runIP(fmt.Sprintf("link add eth0 netns %d type veth peer name eth0 netns %d", hosts[0].Cmd.Process.Pid, hosts[1].Cmd.Process.Pid)))
+		runBatch("ip", fmt.Sprintf("link add eth0 netns %d type veth peer name eth0 netns %d", hosts[0].Cmd.Process.Pid, hosts[1].Cmd.Process.Pid)))
 	for i, n := range hosts {
 		ip.On(n, fmt.Sprintf("addr add 10.9.0.%d/24 dev eth0\nlink set eth0 up", i+1))
 	}
 	cluster.Eventually(t, "the cable", func() bool { return cableIsUp.On(hosts[0], none{}) && cableIsUp.On(hosts[1], none{}) })
 	return hosts
+}
+
+// oneHost is two nodes on the first of twoHosts. They share its loopback and its eth0.
+func oneHost(t *testing.T, env ...string) [2]*cluster.Node {
+	t.Helper()
+	first := twoHosts(t, env...)[0]
+	_, err := exec.LookPath("nsenter")
+	testenv.Need(t, "nsenter", err)
+	return [2]*cluster.Node{first, cluster.Spawn(t, "target", cluster.Setup{
+		Env:  append([]string{"UCX_NET_DEVICES=eth0"}, env...),
+		Wrap: []string{"nsenter", "--net", "--mount", "--target", strconv.Itoa(first.Cmd.Process.Pid)},
+	})}
 }
 
 func startWithBuffers(hosts [2]*cluster.Node, c agent.Config, args cluster.AllocArgs) (local, remote *cluster.Buffer) {
@@ -94,9 +108,26 @@ func TestTwoHostsWithNoSettings(t *testing.T) {
 	}
 }
 
+// partitionable returns two nodes and a switch. While it is set, packets between them vanish, and nobody is told.
+func partitionable(t *testing.T, backend string) (hosts [2]*cluster.Node, cut func(bool)) {
+	if backend == "ucx" { // its TCP runs only on loopback
+		hosts = oneHost(t, "FERRY_LISTEN=127.0.0.1:0", "UCX_NET_DEVICES=lo")
+		return hosts, func(cut bool) {
+			tc.On(hosts[0], map[bool]string{true: "qdisc add dev lo root pfifo limit 0", false: "qdisc del dev lo root"}[cut])
+		}
+	}
+	hosts = twoHosts(t)
+	return hosts, func(cut bool) {
+		format := map[bool]string{true: "neigh replace 10.9.0.%d lladdr 02:00:00:00:00:01 dev eth0", false: "neigh del 10.9.0.%d dev eth0"}[cut]
+		for i, n := range hosts {
+			ip.On(n, fmt.Sprintf(format, 2-i))
+		}
+	}
+}
+
 func TestPartition(t *testing.T) {
 	eachRoute(t, []cluster.Route{{Backend: "tcp"}, {Backend: "ucx"}}, func(t *testing.T, r cluster.Route) {
-		hosts := twoHosts(t)
+		hosts, cut := partitionable(t, r.Backend)
 		us, target := hosts[0], hosts[1]
 		local, remote := startWithBuffers(hosts, agent.Config{Backends: []string{r.Backend}, Timeout: brief}, cluster.AllocArgs{Size: 4 * mib})
 		require.Equal(t, r.Backend, moveFrom(xfer.Write, local, remote, cluster.Whole(local)).Backend)
@@ -104,8 +135,7 @@ func TestPartition(t *testing.T) {
 		l, rl := cluster.Lists(local, remote, cluster.Long(local))
 		req := cluster.Post.On(us, cluster.PostArgs{Op: xfer.Write, Local: l, Remote: rl, Peer: "target", Notif: "never"})
 		cluster.AwaitChange(remote)
-		ip.On(us, "neigh replace 10.9.0.2 lladdr 02:00:00:00:00:01 dev eth0") // packets vanish, and nobody is told
-		ip.On(target, "neigh replace 10.9.0.1 lladdr 02:00:00:00:00:02 dev eth0")
+		cut(true)
 		err := cluster.Wait.Err(us, req)
 		cluster.RequireTyped(t, err, xfer.ErrTimeout)
 		cluster.RequireTyped(t, err, xfer.ErrUnconfirmed)
@@ -113,8 +143,7 @@ func TestPartition(t *testing.T) {
 		cluster.Deregister.On(target, remote.List)
 		remote.Refill()
 
-		ip.On(us, "neigh del 10.9.0.2 dev eth0")
-		ip.On(target, "neigh del 10.9.0.1 dev eth0")
+		cut(false)
 		cluster.Eventually(t, "a new connection", func() bool { return cluster.Connect.Err(us, "target") == nil })
 		moveFrom(xfer.Write, local, cluster.Registered(target, cluster.AllocArgs{Size: 4 * mib}), cluster.Whole(local))
 		settle()
@@ -125,8 +154,10 @@ func TestPartition(t *testing.T) {
 
 func TestUCXThatCannotReachThePeerGivesWay(t *testing.T) {
 	needUCX(t)
-	local, remote := startWithBuffers(twoHosts(t, "UCX_NET_DEVICES=lo", "UCX_LOG_LEVEL=fatal"),
-		agent.Config{Backends: []string{"ucx", "tcp"}, Timeout: 4 * brief}, cluster.AllocArgs{Size: mib})
+	hosts := oneHost(t, "UCX_TLS=tcp", "UCX_NET_DEVICES=lo", "UCX_TCP_PORT_RANGE=20000-20099", "UCX_LOG_LEVEL=fatal")
+	// A firewall shuts UCX's ports. Its rule has to come before the one for local addresses.
+	ip.On(hosts[0], "rule add pref 2 lookup local\nrule del pref 0\nrule add pref 1 ipproto tcp dport 20000-20099 unreachable")
+	local, remote := startWithBuffers(hosts, agent.Config{Backends: []string{"ucx", "tcp"}, Timeout: 4 * brief}, cluster.AllocArgs{Size: mib})
 	path := moveFrom(xfer.Write, local, remote, cluster.Whole(local))
 	assert.Equal(t, "tcp", path.Backend)
 	assert.True(t, path.Fallback)

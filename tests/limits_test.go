@@ -49,20 +49,25 @@ var overLimits = cluster.Define("over the limits", func(h *cluster.Host, _ none)
 	return outcomes, nil
 })
 
+// loadAbsentPeers takes up n places with peers that do not exist.
+var loadAbsentPeers = cluster.Command("load absent peers", func(h *cluster.Host, n int) (err error) {
+	var card metadata.Card
+	for i := 0; i < n && err == nil; i++ {
+		card.Name = strconv.Itoa(i)
+		copy(card.Incarnation[:], card.Name)
+		_, err = h.LoadRemoteMD(metadata.Encode(&metadata.Metadata{Card: card}))
+	}
+	return err
+})
+
 func TestPastTheLimits(t *testing.T) {
 	for _, outcome := range overLimits.On(cluster.NewNode(t, "capped", cluster.Setup{Child: true}), none{}) {
 		cluster.RequireTyped(t, outcome.Err(), xfer.ErrLimit, "the most is")
 	}
 
-	a, card := cluster.NewNode(t, "hub", cluster.Setup{}).Host, metadata.Card{}
-	var err error
-	for i := 0; err == nil; i++ {
-		card.Name = strconv.Itoa(i)
-		copy(card.Incarnation[:], card.Name)
-		_, err = a.LoadRemoteMD(metadata.Encode(&metadata.Metadata{Card: card}))
-		require.True(t, err == nil || i >= xfer.MaxPeers)
-	}
-	cluster.RequireTyped(t, err, xfer.ErrLimit, "at most 4096 peers")
+	hub := cluster.NewNode(t, "hub", cluster.Setup{})
+	loadAbsentPeers.On(hub, xfer.MaxPeers)
+	cluster.RequireTyped(t, loadAbsentPeers.Err(hub, 2*xfer.MaxPeers), xfer.ErrLimit, "at most 4096 peers")
 }
 
 func TestSixteenMillionDescriptors(t *testing.T) {

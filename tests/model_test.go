@@ -148,7 +148,7 @@ func (w *world) runUntil(transfers, kills int) {
 		case n < 16 && a != w.members[0]:
 			cluster.ShutDown.On(a.Node, none{})
 			a.forget()
-			a.Node.Start(w.route.Config())
+			a.Start(w.route.Config())
 		case n < 40 || len(a.views[b]) == 0:
 			if len(liveOf(b.regions, w.route.Remote)) == 0 {
 				w.register(b, false)

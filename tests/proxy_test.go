@@ -43,14 +43,18 @@ func newProxiedPair(t *testing.T, timeout time.Duration) (*cluster.Pair, *proxy)
 }
 
 func newProxiedNode(t *testing.T, config agent.Config) (*proxy, *cluster.Node) {
+	return behindProxy(t, "target", cluster.Setup{Config: config, Child: true})
+}
+
+func behindProxy(t *testing.T, name string, setup cluster.Setup) (*proxy, *cluster.Node) {
 	x, front := new(proxy), listenLoopback(t)
 	x.changed.L = &x.mu
-	config.Listen, config.Advertise = freeAddr(t), []string{front.Addr().String()}
-	target := cluster.NewNode(t, "target", cluster.Setup{Config: config, Child: true})
+	setup.Listen, setup.Advertise = freeAddr(t), []string{front.Addr().String()}
+	target := cluster.NewNode(t, name, setup)
 	t.Cleanup(func() { x.hold(nil) })
 	go func() {
 		for near, err := front.Accept(); err == nil; near, err = front.Accept() {
-			far, err := net.Dial("tcp", config.Listen)
+			far, err := net.Dial("tcp", setup.Listen)
 			if err != nil {
 				cluster.CloseAll(near)
 				continue
@@ -89,6 +93,14 @@ func (x *proxy) forward(conn int, from, to net.Conn) {
 func everything(int) bool     { return true }
 func lanes(conn int) bool     { return conn > 0 }
 func firstLane(conn int) bool { return conn == 1 }
+
+// present matches the connections that have been made so far.
+func (x *proxy) present() func(conn int) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	n := len(x.conns)
+	return func(conn int) bool { return conn < n }
+}
 
 // hold stalls the matching connections, and lets all others go.
 func (x *proxy) hold(match func(conn int) bool) {

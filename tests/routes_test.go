@@ -74,3 +74,5 @@ func withTimeout(d time.Duration) func(*agent.Config) {
 }
 
 func allBackends(c *agent.Config) { c.Backends = nil }
+
+var tcpRoute = cluster.Route{Backend: "tcp"}

@@ -112,8 +112,8 @@ func RequireMoved(op xfer.Op, local, remote *Buffer, spans []Span) {
 	to.Refill()
 }
 
-// repeated is a long request over little memory.
-func repeated(b *Buffer, times int) (spans []Span) {
+// Repeated is a long request over little memory.
+func Repeated(b *Buffer, times int) (spans []Span) {
 	for range times {
 		spans = append(spans, Whole(b)...)
 	}
@@ -123,9 +123,9 @@ func repeated(b *Buffer, times int) (spans []Span) {
 // Long lasts until it is cancelled, on any route.
 func Long(b *Buffer) []Span {
 	if Fake == nil && b.Kind == memreg.VRAM {
-		return repeated(b, int(8<<40/b.Size()))
+		return Repeated(b, int(8<<40/b.Size()))
 	}
-	return repeated(b, int(1<<38/b.Size()))
+	return Repeated(b, int(1<<38/b.Size()))
 }
 
 // AwaitChange returns once a transfer has begun to change b.
