@@ -1,8 +1,10 @@
 package tests
 
 import (
+	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -12,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/testenv"
 	"github.com/ferryxfer/ferry/internal/testenv/cluster"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -49,10 +52,60 @@ func TestUCXThatIsBrokenSaysWhatToDo(t *testing.T) {
 
 	needUCX(t)
 	both := agent.Config{Backends: []string{"ucx", "tcp"}}
-	p := cluster.Join(t, cluster.Route{Backend: "tcp"}, cluster.NewNode(t, "initiator", cluster.Setup{Config: both}),
-		cluster.NewNode(t, "target", cluster.Setup{Config: both, Env: []string{"UCX_NET_DEVICES=nosuch0", "UCX_LOG_LEVEL=fatal"}}))
-	local, remote := p.Buffers(mib)
-	assert.Contains(t, p.Move(xfer.Write, local, remote, cluster.Whole(local)).Reason, "check UCX_TLS and UCX_NET_DEVICES")
+	env := []string{"UCX_TLS=tcp", "UCX_LOG_LEVEL=fatal"}
+	nodes := [2]*cluster.Node{cluster.Spawn(t, "initiator", cluster.Setup{Env: env}), cluster.Spawn(t, "target", cluster.Setup{Env: env, Clone: syscall.CLONE_NEWNS})}
+	testenv.Need(t, "the right to mount", hideInterfaces.Err(nodes[1], none{}))
+	local, remote := startWithBuffers(nodes, both, cluster.AllocArgs{Size: mib})
+	path := moveFrom(xfer.Write, local, remote, cluster.Whole(local))
+	assert.Equal(t, "tcp", path.Backend)
+	assert.Contains(t, path.Reason, "check UCX_TLS and UCX_NET_DEVICES")
+}
+
+// hideInterfaces leaves UCX with no device. It needs a mount namespace.
+var hideInterfaces = cluster.Command("hide interfaces", func(*cluster.Host, none) error {
+	check(syscall.Mount("", "/", "", syscall.MS_REC|syscall.MS_PRIVATE, ""))
+	return syscall.Mount("tmpfs", "/sys/class/net", "tmpfs", 0, "")
+})
+
+// UCX's TCP authenticates nobody and checks no address.
+func TestUCXOpensNoPortToTheNetwork(t *testing.T) {
+	needUCX(t)
+	if onVerbs {
+		t.Skip("it needs a host with no RDMA device")
+	}
+	const loopback = "127.0.0.1:0"
+	both := agent.Config{Backends: []string{"ucx", "tcp"}, Listen: loopback}
+	for _, c := range []struct {
+		name   string
+		hosts  func(*testing.T, ...string) [2]*cluster.Node
+		config agent.Config
+		env    []string
+		want   string
+	}{
+		{"beside tcp", oneHost, both, nil, "tcp"},
+		{"beside tcp, by UCX_TLS", oneHost, both, []string{"UCX_TLS=tcp"}, "ucx"},
+		{"alone", oneHost, agent.Config{Backends: []string{"ucx"}, Listen: loopback}, nil, "ucx"},
+		{"alone, on all devices", oneHost, agent.Config{Backends: []string{"ucx"}, Listen: loopback}, []string{"UCX_NET_DEVICES=all"}, "ucx"},
+		{"between hosts", twoHosts, agent.Config{Backends: both.Backends}, []string{"UCX_TLS=tcp"}, "tcp"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			hosts := c.hosts(t, c.env...)
+			local, remote := startWithBuffers(hosts, c.config, cluster.AllocArgs{Size: mib})
+			path := moveFrom(xfer.Write, local, remote, cluster.Whole(local))
+			if assert.Equal(t, c.want, path.Backend, path); c.want == "ucx" {
+				assert.Contains(t, path.Mechanism, "over tcp/lo")
+			}
+			for _, n := range hosts {
+				_, own, _ := net.SplitHostPort(cluster.Addrs.On(n, none{})[0])
+				for _, listener := range listeningPorts.On(n, none{}) {
+					if addr, port, _ := strings.Cut(listener, ":"); port != own {
+						assert.Equal(t, "0100007F", addr, "%s listens beyond 127.0.0.1", n.Name)
+						assert.Equal(t, "ucx", c.want, "%s has started UCX", n.Name)
+					}
+				}
+			}
+		})
+	}
 }
 
 // verbsPair has default settings, and a target that the Unix socket does not reach.
