@@ -150,13 +150,14 @@ func TestSlowLinkIsNotTakenForDead(t *testing.T) {
 	for _, op := range cluster.BothOps {
 		t.Run(op.String(), func(t *testing.T) {
 			hosts := twoHosts(t, "GOMAXPROCS=16") // as many lanes as a server has
-			if op == xfer.Read { // the owner then waits on its sends, as a writer waits on the answers
+			// A writer waits for answers. The owner of a read has to be made to wait for its sends.
+			if op == xfer.Read {
 				testenv.Need(t, "a writable /proc/sys", shrinkSendBuffers.Err(hosts[1], none{}))
 			}
 			local, remote := startWithBuffers(hosts, agent.Config{Backends: []string{"tcp"}, Timeout: 2 * brief}, cluster.AllocArgs{Size: 4 * mib})
 			moveFrom(op, local, remote, cluster.Whole(local))
 			for _, n := range hosts {
-				testenv.Need(t, "tc and its tbf", tc.Err(n, "qdisc add dev eth0 root tbf rate 6mbit burst 64k latency 200ms"))
+				testenv.Need(t, "tc and its tbf", tc.Err(n, "qdisc add dev eth0 root tbf rate 4mbit burst 16k latency 200ms"))
 				getEvents.On(n, none{})
 			}
 			moveFrom(op, local, remote, cluster.Whole(local))
