@@ -9,18 +9,27 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/backend/nvlink"
+	"github.com/ferryxfer/ferry/backend/shm"
+	"github.com/ferryxfer/ferry/backend/tcp"
+	"github.com/ferryxfer/ferry/backend/ucx"
 	"github.com/ferryxfer/ferry/internal/discovery"
 	"github.com/ferryxfer/ferry/internal/gate"
 	"github.com/ferryxfer/ferry/internal/link"
-	"github.com/ferryxfer/ferry/internal/mail"
+	"github.com/ferryxfer/ferry/internal/peer"
+	"github.com/ferryxfer/ferry/internal/registry"
+	"github.com/ferryxfer/ferry/internal/request"
+	"github.com/ferryxfer/ferry/internal/resources"
+	"github.com/ferryxfer/ferry/internal/route"
+	"github.com/ferryxfer/ferry/internal/wait"
 	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -28,35 +37,25 @@ import (
 // Agent is one end of ferry's transfers.
 type Agent struct {
 	config   Config
-	id       *link.Identity
 	card     metadata.Card
-	socket   string
-	addrs    []string // as advertised
-	dialSelf []string
-	host     *backend.Host
-	backends []instance
+	endpoint link.Endpoint
+	host     *resources.Host
+	backends route.Backends
 
-	latestMD  atomic.Pointer[encodedMD]
-	memory    memory
-	peers     peers
-	inbox     *mail.Inbox
-	events    events
+	regions   *registry.Registry
+	peers     *peer.Table
+	requests  request.Engine
+	direct    *discovery.Direct
 	directory *discovery.Directory
-	files     sync.Map // from ShareFile, by name
-	// shared is the identity of all who have the secret.
-	shared       func() (*link.Identity, error)
-	metadataAddr string
-	links        atomic.Uint64 // numbers the control links that this agent decides on
+	latestMD  atomic.Pointer[encodedMD]
+	// addressing makes a change of address and the rise in the metadata's version one step.
+	addressing sync.Mutex
 
-	// calls is entered by the methods that Close must wait for.
-	calls gate.Gate
-	// ctx ends when the agent stops connecting, and lastCall when it stops
-	// waiting for its peers to say goodbye.
-	ctx, lastCall     context.Context
-	stop, stopWaiting context.CancelFunc
-	background        sync.WaitGroup
-	closeOnce         sync.Once
-	closeErr          error
+	// calls is entered by the methods that Close must wait for. Their waits end with ctx.
+	calls     gate.Gate
+	ctx       context.Context
+	stop      context.CancelFunc
+	closeOnce func() error
 }
 
 var processID = rand.Text()
@@ -75,7 +74,7 @@ func start(name string, config Config) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
-	id, err := link.NewIdentity()
+	id, err := link.NewIdentity(name)
 	if err != nil {
 		return nil, xfer.Errorf(xfer.ErrNotSupported, "%w", err)
 	}
@@ -84,87 +83,88 @@ func start(name string, config Config) (*Agent, error) {
 		return nil, xfer.Errorf(xfer.ErrNotSupported, "cannot identify this host: %w", err)
 	}
 	a := &Agent{
-		config: config, id: id, inbox: mail.NewInbox(), host: backend.NewHost(config.Timeout, config.Backends, config.StagingBytes),
-		card: metadata.Card{
-			Name: name, Incarnation: id.ID, Started: time.Now().UnixNano(),
-			Host: strings.TrimSpace(string(bootID)), Process: processID,
-		},
+		config: config, endpoint: link.Endpoint{ID: id}, host: resources.New(config.Timeout, config.StagingBytes),
+		direct: discovery.NewDirect(config.Secret, config.SecretFile),
+	}
+	// In order of speed. An outside backend is there because it is wanted.
+	drivers := slices.Concat(config.Drivers, []backend.Driver{nvlink.Driver(a.host), shm.Driver(a.host), ucx.Driver(a.host), tcp.Driver(a.host)})
+	if a.backends, err = route.Open(drivers, backend.Env{Timeout: config.Timeout, Named: config.Backends, Log: config.Logger}); err != nil {
+		return nil, err
+	}
+	a.card = metadata.Card{
+		Name: name, Incarnation: id.ID, Started: time.Now().UnixNano(),
+		Host: strings.TrimSpace(string(bootID)), Process: processID, Backends: a.backends.Names(),
 	}
 	a.ctx, a.stop = context.WithCancel(context.Background())
-	a.lastCall, a.stopWaiting = context.WithCancel(context.Background())
-	a.shared, a.memory.changed = sync.OnceValues(config.sharedIdentity), make(chan struct{}, 1)
+	a.closeOnce = sync.OnceValue(a.close)
+	a.regions = registry.New(a.ctx, config.Timeout, inspector{a.host.GPUs, a.backends})
+	a.peers = peer.NewTable(peer.Config{
+		Card: &a.card, Timeout: config.Timeout, Plaintext: config.Plaintext, Log: config.Logger,
+		Network: &a.endpoint, Clock: time.AfterFunc, Backends: a.backends, Registry: a.regions,
+	})
+	a.requests = request.Engine{Registry: a.regions, Storage: a.backends.Storage(config.Logger), GPUs: a.host.GPUs, Strict: config.Strict}
 	a.directory = discovery.NewDirectory(config.Directory, &a.card, config.Timeout, discoverable{a})
-	a.memory.init()
-	a.peers.init()
-	if err = a.startBackends(); err == nil {
-		err = a.listen()
-	}
-	if err == nil {
-		err = a.listenForErrands()
-	}
-	if err != nil {
+	if err := a.listen(); err != nil {
 		return nil, errors.Join(err, a.Close())
 	}
 	return a, nil
 }
 
+func (a *Agent) listen() error {
+	c := &a.config
+	if a.backends.HasTransport(true) {
+		if err := a.endpoint.ListenUnix(c.SocketDir); err != nil {
+			return xfer.Errorf(xfer.ErrInvalid, "%w", err)
+		}
+	}
+	if a.backends.HasTransport(false) {
+		if err := a.endpoint.ListenTCP(c.Listen, c.Advertise); err != nil {
+			return xfer.Errorf(xfer.ErrInvalid, "%w; Config.Listen or FERRY_LISTEN sets the host:port", err)
+		}
+	}
+	a.endpoint.Serve(a.ctx, c.Timeout, c.Logger, a.peers.Accept)
+	if c.MetadataListen == "" {
+		return nil
+	}
+	return a.direct.Listen(a.ctx, c.MetadataListen, c.Timeout, c.Logger, a)
+}
+
 // Name is the name given to New.
 func (a *Agent) Name() string { return a.card.Name }
 
-// farewell is how long Close waits for notifications to leave, and then for peers to let go.
-const farewell = 2 * time.Second
+// Backends lists the backends that the agent uses, fastest first.
+func (a *Agent) Backends() []string { return slices.Clone(a.card.Backends) }
 
 // Close cancels the agent's requests, sends its remaining notifications, and
 // frees all that it has, including memory from Alloc.
 //
+// It waits for notifications as long as they advance, and up to 5 s if they do
+// not. Those that stay unconfirmed give a NotifsLost event. If their peer may be
+// alive, Close also fails with ErrUnconfirmed.
+//
 // If a stopped peer on this host can still touch registered memory, Close fails
 // with ErrHeld and names it. That memory must then not be reused.
-func (a *Agent) Close() error {
-	a.closeOnce.Do(func() { a.closeErr = wrap("close", "", a.close()) })
-	return a.closeErr
-}
+func (a *Agent) Close() error { return a.closeOnce() }
+
+// releaseName bounds Close's wait for Config.Directory.
+const releaseName = 2 * time.Second
 
 func (a *Agent) close() error {
 	a.calls.Close()
-	peers := a.peers.all()
-	var requests aborted
-	for _, p := range peers {
-		requests = append(requests, p.abort(xfer.ErrClosed, nil)...)
-	}
-	requests.wait()
-	flushing, cancel := context.WithTimeout(context.Background(), farewell)
-	defer cancel()
-	for _, p := range peers {
-		_ = p.box.Flush(flushing) // what stays behind is logged below
-	}
+	a.peers.Drain()
 	a.stop()
-	defer time.AfterFunc(farewell, a.stopWaiting).Stop()
-	defer a.stopWaiting()
 	a.calls.Shut()
+	a.direct.Wait()
+	a.endpoint.Close()
+	lost := a.peers.Close()
 	a.directory.Stop()
-	a.background.Wait()
-
-	for _, p := range peers {
-		if n := p.box.Unsent(); n > 0 {
-			a.config.Logger.Warn("ferry: closed with notifications unsent", "peer", p.card.Name, "count", n)
-		}
-	}
-	if a.config.Directory != nil { // last, so that those who notice find us gone
-		ctx, cancel := context.WithTimeout(context.Background(), farewell)
-		defer cancel()
-		a.directory.Release(ctx)
-	}
-	holders := a.releaseMemory()
-	for _, b := range a.backends {
-		b.Close()
-	}
+	ctx, cancel := context.WithTimeout(context.Background(), releaseName)
+	defer cancel()
+	a.directory.Release(ctx) // after the links, so that those who notice find us gone
+	held := a.regions.Close()
+	a.backends.Close()
 	a.host.Close()
-	a.inbox.Close(xfer.ErrClosed)
-	a.events.close()
-	if len(holders) > 0 {
-		return xfer.Errorf(xfer.ErrHeld, "by %s, which did not answer", strings.Join(holders, ", "))
-	}
-	return nil
+	return wrap("close", "", errors.Join(held, lost))
 }
 
 // wrap gives err the type that the agent's methods return.
@@ -184,29 +184,11 @@ func (a *Agent) do(op, peer string, f func() error) error {
 	return wrap(op, peer, f())
 }
 
-// bounded returns a context that also ends when the agent closes and, unless
-// ctx has a deadline of its own, after d. Its cause wraps a sentinel.
-func (a *Agent) bounded(ctx context.Context, d time.Duration) (context.Context, func()) {
-	out, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
-	stops := []func() bool{
-		context.AfterFunc(ctx, func() { cancel(contextError(ctx)) }),
-		context.AfterFunc(a.ctx, func() { cancel(xfer.ErrClosed) }),
-	}
-	if _, has := ctx.Deadline(); !has {
-		stops = append(stops, time.AfterFunc(d, func() { cancel(xfer.Errorf(xfer.ErrTimeout, "after %v", d)) }).Stop)
-	}
-	return out, func() {
-		for _, stop := range stops {
-			stop()
-		}
-		cancel(nil)
-	}
-}
-
-// contextError adds the matching sentinel to an ended context's error.
-func contextError(ctx context.Context) error {
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return fmt.Errorf("%w: %w", xfer.ErrTimeout, ctx.Err())
-	}
-	return fmt.Errorf("%w: %w", xfer.ErrCanceled, ctx.Err())
+// doWithin is do, for a method that waits. Its context ends with the agent too and, unless ctx has a deadline, after d.
+func (a *Agent) doWithin(ctx context.Context, d time.Duration, op, peer string, f func(context.Context) error) error {
+	return a.do(op, peer, func() error {
+		ctx, cancel := wait.Bounded(ctx, a.ctx, d)
+		defer cancel()
+		return f(ctx)
+	})
 }

@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"log/slog"
+	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -12,6 +13,8 @@ import (
 	"github.com/docker/go-units"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/peer"
+	"github.com/ferryxfer/ferry/internal/staging"
 	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -25,9 +28,11 @@ type Config struct {
 	// Advertise is what peers dial, as "host" or "host:port", if that differs
 	// from Listen. FERRY_ADVERTISE, separated by commas
 	Advertise []string
-	// Backends limits the agent to some of "nvlink", "shm", "ucx" and "tcp". The
+	// Backends limits the agent to some of "nvlink", "shm", "ucx", "tcp" and the Drivers. The
 	// default is every one that can run here. FERRY_BACKENDS, separated by commas
 	Backends []string
+	// Drivers are backends from outside ferry. They are tried in order, before the built-in ones.
+	Drivers []backend.Driver `json:"-"`
 	// Plaintext turns encryption off for TCP data lanes to peers that also set
 	// it. They are still authenticated when they connect. FERRY_PLAINTEXT
 	Plaintext bool
@@ -104,17 +109,16 @@ func (c Config) complete() (Config, error) {
 	c.Backends = slices.Clone(c.Backends)
 	for i, name := range c.Backends {
 		c.Backends[i] = strings.ToLower(strings.TrimSpace(name))
-		if !slices.ContainsFunc(drivers, func(d driver) bool { return d.name == c.Backends[i] }) {
-			return c, xfer.Errorf(xfer.ErrInvalid, "unknown backend %q: use nvlink, shm, ucx or tcp", name)
-		}
+	}
+	if host, port, err := net.SplitHostPort(c.MetadataListen); err == nil && host == "" {
+		host, _, _ = net.SplitHostPort(c.Listen) // a bad one is reported where it is used
+		c.MetadataListen = net.JoinHostPort(host, port)
 	}
 	switch {
-	case c.Timeout < minTimeout:
-		return c, xfer.Errorf(xfer.ErrInvalid, "a timeout of %v; the least is %v", c.Timeout, minTimeout)
-	case c.StagingBytes < backend.MinStaging:
-		return c, xfer.Errorf(xfer.ErrInvalid, "%d bytes of staging memory; the least is %d", c.StagingBytes, backend.MinStaging)
+	case c.Timeout < peer.MinTimeout:
+		return c, xfer.Errorf(xfer.ErrInvalid, "a timeout of %v; the least is %v", c.Timeout, peer.MinTimeout)
+	case c.StagingBytes < staging.MinLimit:
+		return c, xfer.Errorf(xfer.ErrInvalid, "%d bytes of staging memory; the least is %d", c.StagingBytes, staging.MinLimit)
 	}
 	return c, nil
 }
-
-const minTimeout = 100 * time.Millisecond

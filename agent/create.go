@@ -1,29 +1,31 @@
 package agent
 
 import (
+	"cmp"
 	"sync/atomic"
 
+	"github.com/ferryxfer/ferry/internal/peer"
+	"github.com/ferryxfer/ferry/internal/plan"
+	"github.com/ferryxfer/ferry/internal/region"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 // CreateXferReq checks a transfer between local and a peer's remote, which pair
 // up descriptor by descriptor, and returns a request that is ready to post. The
-// peer may be the agent itself. Blocks move in no fixed order.
+// peer may be the agent itself, as it is for storage. Blocks move in no fixed order.
 func (a *Agent) CreateXferReq(op xfer.Op, local, remote memreg.List, peer string, opts ...xfer.Option) (*Request, error) {
 	var r *Request
 	err := a.do("create request", peer, func() error {
-		p, err := a.loadedPeer(peer)
-		if err != nil {
+		p, err := a.peers.FindLoaded(peer)
+		if err = cmp.Or(err, a.backends.CheckKind(local.Kind), a.backends.CheckKind(remote.Kind)); err != nil {
 			return err
 		}
-		a.memory.mu.RLock()
-		p.view.mu.RLock()
-		plan, err := xfer.NewPlan(op, local, remote, &a.memory.table, &p.view.table)
-		p.view.mu.RUnlock()
-		a.memory.mu.RUnlock()
+		checked, err := a.requests.Check(p, remote.Kind, func(ours, theirs *region.Table) (*plan.Plan, error) {
+			return plan.New(op, local, remote, ours, theirs)
+		})
 		if err == nil {
-			r, err = p.newRequest(plan, opts)
+			r, err = a.newRequest(p, checked, opts)
 		}
 		return err
 	})
@@ -36,8 +38,8 @@ const Local = ""
 // Dlist is a list that was checked once, from which MakeXferReq picks blocks by index.
 type Dlist struct {
 	agent  *Agent
-	peer   *peer // nil for the local side
-	blocks atomic.Pointer[xfer.Blocks]
+	peer   *peer.Peer // nil for the local side
+	blocks atomic.Pointer[plan.Blocks]
 }
 
 // Len is the number of blocks, or 0 after ReleaseDlist.
@@ -50,28 +52,30 @@ func (d *Dlist) Len() int {
 
 // PrepXferDlist prepares a list of a peer's memory, or of ours if peer is Local.
 func (a *Agent) PrepXferDlist(peer string, list memreg.List) (*Dlist, error) {
-	return a.prepare(peer, func(t *memreg.Table) (*xfer.Blocks, error) { return xfer.NewBlocks(list, t) })
+	return a.prepare(peer, list.Kind, func(t *region.Table) (*plan.Blocks, error) { return plan.NewBlocks(list, t) })
 }
 
 // PrepStridedDlist is PrepXferDlist for strided runs. Its time and memory depend
 // on the number of runs, not of blocks.
 func (a *Agent) PrepStridedDlist(peer string, runs memreg.Runs) (*Dlist, error) {
-	return a.prepare(peer, func(t *memreg.Table) (*xfer.Blocks, error) { return xfer.NewStridedBlocks(runs, t) })
+	return a.prepare(peer, runs.Kind, func(t *region.Table) (*plan.Blocks, error) { return plan.NewStridedBlocks(runs, t) })
 }
 
-func (a *Agent) prepare(name string, build func(*memreg.Table) (*xfer.Blocks, error)) (*Dlist, error) {
+func (a *Agent) prepare(name string, kind memreg.Kind, build func(*region.Table) (*plan.Blocks, error)) (*Dlist, error) {
 	d := &Dlist{agent: a}
 	if err := a.do("prepare list", name, func() (err error) {
-		mu, table := &a.memory.mu, &a.memory.table
-		if name != Local {
-			if d.peer, err = a.loadedPeer(name); err != nil {
+		regions := &a.regions.Live
+		if err := a.backends.CheckKind(kind); err != nil {
+			return err
+		} else if name != Local {
+			if d.peer, err = a.peers.FindLoaded(name); err != nil {
 				return err
 			}
-			mu, table = &d.peer.view.mu, &d.peer.view.table
+			regions = a.requests.Remote(d.peer, kind)
 		}
-		mu.RLock()
-		defer mu.RUnlock()
-		blocks, err := build(table)
+		regions.RLock()
+		defer regions.RUnlock()
+		blocks, err := build(&regions.Table)
 		d.blocks.Store(blocks)
 		return err
 	}); err != nil {
@@ -99,29 +103,22 @@ func (a *Agent) MakeXferReq(op xfer.Op, local *Dlist, localIndices []int, remote
 	}
 	p, ours, theirs := remote.peer, local.blocks.Load(), remote.blocks.Load()
 	if ours == nil || theirs == nil {
-		return nil, wrap(what, p.card.Name, xfer.Errorf(xfer.ErrInvalid, "a list has been released"))
+		return nil, wrap(what, p.Card.Name, xfer.Errorf(xfer.ErrInvalid, "a list has been released"))
 	}
 	if a.calls.Closed() {
-		return nil, wrap(what, p.card.Name, xfer.ErrClosed)
+		return nil, wrap(what, p.Card.Name, xfer.ErrClosed)
 	}
-	plan, err := xfer.NewIndexedPlan(op, ours, localIndices, theirs, remoteIndices)
+	checked, err := plan.NewIndexed(op, ours, localIndices, theirs, remoteIndices)
 	if err != nil {
-		return nil, wrap(what, p.card.Name, err)
+		return nil, wrap(what, p.Card.Name, err)
 	}
-	r, err := p.newRequest(plan, opts)
-	return r, wrap(what, p.card.Name, err)
+	r, err := a.newRequest(p, checked, opts)
+	return r, wrap(what, p.Card.Name, err)
 }
 
-func (p *peer) newRequest(plan *xfer.Plan, opts []xfer.Option) (*Request, error) {
-	r := &Request{peer: p, op: plan.Op}
-	r.job.Plan, r.job.Owner, r.opts.Strict = plan, (*jobOwner)(r), p.agent.config.Strict
-	r.size = size{plan.Bytes, plan.Descs, len(plan.Segments)}
-	err := r.apply(opts)
-	if err == nil && p.card.Process == processID {
-		err = plan.CheckDisjoint()
-	}
-	if err != nil {
-		plan.Recycle()
+func (a *Agent) newRequest(p *peer.Peer, checked *plan.Plan, opts []xfer.Option) (*Request, error) {
+	r := &Request{agent: a}
+	if err := r.inner.Init(&a.requests, p, checked, opts); err != nil {
 		return nil, err
 	}
 	return r, nil

@@ -3,6 +3,8 @@ package agent
 import (
 	"context"
 
+	"github.com/ferryxfer/ferry/internal/discovery"
+	"github.com/ferryxfer/ferry/internal/peer"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -33,7 +35,7 @@ func (a *Agent) send(ctx context.Context, scope *memreg.List, addr, label string
 	}
 	blob, err := a.encodeMD(scope)
 	if err == nil {
-		_, err = a.visit(ctx, addr, &errand{Blob: blob})
+		err = a.direct.Send(ctx, addr, blob)
 	}
 	return err
 }
@@ -46,7 +48,7 @@ func (a *Agent) FetchRemoteMD(ctx context.Context, name, addr, label string) err
 		if addr == "" {
 			return a.directory.Follow(ctx, name, label)
 		}
-		blob, err := a.visit(ctx, addr, &errand{Fetch: true})
+		blob, err := a.direct.Fetch(ctx, addr)
 		if err == nil {
 			_, err = a.loadMD(blob, name)
 		}
@@ -60,18 +62,51 @@ func (a *Agent) InvalidateLocalMD(ctx context.Context, addr string) error {
 		if addr == "" {
 			return a.directory.Unpublish(ctx)
 		}
-		_, err := a.visit(ctx, addr, &errand{Forget: a.card.Name})
-		return err
+		return a.direct.Invalidate(ctx, addr, a.card.Name)
 	})
 }
 
 func (a *Agent) discover(ctx context.Context, op, peer, addr string, f func(context.Context) error) error {
-	return a.do(op, peer, func() error {
+	return a.doWithin(ctx, a.config.Timeout, op, peer, func(ctx context.Context) error {
 		if addr == "" && a.config.Directory == nil {
 			return xfer.Errorf(xfer.ErrNotSupported, "there is no address, and no directory: see Config.Directory and FERRY_ETCD_ENDPOINTS")
 		}
-		ctx, cancel := a.bounded(ctx, a.config.Timeout)
-		defer cancel()
 		return f(ctx)
 	})
+}
+
+// MetadataAddr is where Config.MetadataListen is bound, or empty.
+func (a *Agent) MetadataAddr() string { return a.direct.Addr }
+
+// discoverable implements discovery.Agent.
+type discoverable struct{ *Agent }
+
+func (a discoverable) Encode(scope *memreg.List) ([]byte, error) { return a.encodeMD(scope) }
+func (a discoverable) Changed() <-chan struct{}                  { return a.regions.Changed() }
+
+func (a discoverable) Version() uint64 {
+	_, seq := a.addrs()
+	return seq
+}
+
+func (a discoverable) Load(blob []byte, want string) (discovery.Run, error) {
+	p, err := a.loadMD(blob, want)
+	if err != nil {
+		return nil, err
+	}
+	return run{p}, nil
+}
+
+// run implements discovery.Run.
+type run struct{ *peer.Peer }
+
+func (r run) Forget() {
+	if !r.IsSelf() {
+		r.Invalidate()
+	}
+}
+
+func (r run) Answers(ctx context.Context) bool {
+	_, err := r.Connect(ctx)
+	return err == nil || ctx.Err() != nil
 }

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"slices"
 
+	"github.com/ferryxfer/ferry/internal/peer"
+	"github.com/ferryxfer/ferry/internal/plan"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/xfer"
@@ -26,22 +28,38 @@ func (a *Agent) localMD(scope *memreg.List) (blob []byte, err error) {
 	return blob, err
 }
 
+// Addrs lists the TCP addresses that the agent's metadata would have now.
+func (a *Agent) Addrs() []string {
+	addrs, _ := a.addrs()
+	return slices.Clone(addrs)
+}
+
+// addrs also returns the version of the full metadata, which a change of address raises.
+func (a *Agent) addrs() (addrs []string, seq uint64) {
+	a.addressing.Lock()
+	defer a.addressing.Unlock()
+	addrs, changed := a.endpoint.Addrs()
+	if changed {
+		a.regions.Touch()
+	}
+	return addrs[:min(len(addrs), metadata.MaxAddrs)], a.regions.Seq()
+}
+
 func (a *Agent) encodeMD(scope *memreg.List) ([]byte, error) {
-	if latest := a.latestMD.Load(); scope == nil && latest != nil && latest.seq == a.memory.current() {
+	addrs, seq := a.addrs()
+	if latest := a.latestMD.Load(); scope == nil && latest != nil && latest.seq == seq {
 		return bytes.Clone(latest.blob), nil
 	}
-	md := &metadata.Metadata{Card: a.card, Token: a.id.Token, Socket: a.socket, Addrs: a.addrs, Partial: scope != nil}
-	regions, err := a.memory.snapshot(md, scope)
-	if err != nil {
+	md := &metadata.Metadata{Card: a.card, Token: a.endpoint.ID.Token, Socket: a.endpoint.Socket, Addrs: addrs}
+	if err := a.regions.Describe(md, scope); err != nil {
 		return nil, err
 	}
-	md.SetRegions(regions)
 	blob := metadata.Encode(md)
 	if len(blob) > metadata.MaxSize {
 		return nil, xfer.Errorf(xfer.ErrLimit, "%d bytes of metadata; the most is %d: use shorter labels, or partial metadata",
 			len(blob), metadata.MaxSize)
 	} else if scope == nil {
-		a.latestMD.Store(&encodedMD{md.Seq, bytes.Clone(blob)})
+		a.latestMD.Store(&encodedMD{seq, bytes.Clone(blob)})
 	}
 	return blob, nil
 }
@@ -52,74 +70,31 @@ type encodedMD struct {
 	blob []byte
 }
 
-func (m *memory) current() uint64 {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	return m.seq
-}
-
-// snapshot fills in md's Seq and Scope, and returns the regions that belong in it.
-func (m *memory) snapshot(md *metadata.Metadata, scope *memreg.List) ([]*memreg.Region, error) {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	if md.Seq = m.seq; scope != nil {
-		if err := xfer.CheckList(*scope, &m.table); err != nil {
-			return nil, err
-		}
-		for _, d := range scope.Descs {
-			if d.Len > 0 {
-				md.Scope = append(md.Scope, metadata.RangeOf(scope.Kind, d))
-			}
-		}
-	}
-	return slices.Collect(md.Covered(&m.table)), nil
-}
-
 // LoadRemoteMD makes a peer's regions usable, and returns its name. It does not connect.
 //
-// Newer metadata from the same agent updates what is known without disturbing
+// Newer metadata from the same agent updates its regions and addresses without disturbing
 // transfers. Metadata from a restarted agent replaces it, and requests that were
 // made for the old one fail as stale.
 func (a *Agent) LoadRemoteMD(blob []byte) (name string, err error) {
 	err = a.do("load metadata", "", func() error {
-		name, err = a.loadMD(blob, "")
+		p, err := a.loadMD(blob, "")
+		if err == nil {
+			name = p.Card.Name
+		}
 		return err
 	})
 	return name, err
 }
 
 // loadMD insists on the agent named want, unless that is empty.
-func (a *Agent) loadMD(blob []byte, want string) (name string, err error) {
+func (a *Agent) loadMD(blob []byte, want string) (*peer.Peer, error) {
 	md, err := metadata.Decode(blob)
-	switch {
-	case err != nil:
-	case want != "" && md.Card.Name != want:
-		err = xfer.Errorf(xfer.ErrUnknownPeer, "the metadata there is that of %q", md.Card.Name)
-	case md.Card.Incarnation == a.id.ID: // the agent always knows itself
-	case md.Card.Name == a.card.Name:
-		err = xfer.Errorf(xfer.ErrInvalid, "it is from another agent that is also named %q", a.card.Name)
-	default:
-		err = a.load(md)
-	}
 	if err != nil {
-		return "", err
+		return nil, err
+	} else if want != "" && md.Card.Name != want {
+		return nil, xfer.Errorf(xfer.ErrUnknownPeer, "the metadata there is that of %q", md.Card.Name)
 	}
-	return md.Card.Name, nil
-}
-
-func (a *Agent) load(md *metadata.Metadata) error {
-	p, err := a.meet(&md.Card, true)
-	if err != nil {
-		return err
-	}
-	defer p.unclaim()
-	p.loading.Lock()
-	defer p.loading.Unlock()
-	if retired := p.view.load(md); len(retired) > 0 {
-		a.background.Go(func() { p.view.release(retired) })
-	}
-	p.setContact(md)
-	return nil
+	return a.peers.Load(md)
 }
 
 // InvalidateRemoteMD forgets a peer's regions and unmaps them. Its requests in
@@ -130,33 +105,28 @@ func (a *Agent) InvalidateRemoteMD(name string) error {
 			return xfer.Errorf(xfer.ErrInvalid, "an agent cannot forget itself")
 		}
 		a.directory.Unfollow(name)
-		p, err := a.peer(name)
+		p, err := a.peers.Find(name)
 		if err == nil {
-			p.forget()
+			p.Invalidate()
 		}
 		return err
 	})
-}
-
-func (p *peer) forget() {
-	p.invalidate(xfer.Errorf(xfer.ErrStale, "its metadata was invalidated"))
-	p.agent.peers.dropIfUnused(p)
 }
 
 // CheckRemoteMD returns nil if the peer's metadata is loaded and covers list, which may
 // be empty, and the peer is not known to have exited or restarted.
 func (a *Agent) CheckRemoteMD(name string, list memreg.List) error {
 	return a.do("check metadata", name, func() error {
-		p, err := a.loadedPeer(name)
+		p, err := a.peers.FindLoaded(name)
 		if err == nil {
-			err = p.failure()
+			err = p.Err()
 		}
 		if err != nil {
 			return err
 		}
-		p.view.mu.RLock()
-		defer p.view.mu.RUnlock()
-		return xfer.CheckList(list, &p.view.table)
+		p.View.Live.RLock()
+		defer p.View.Live.RUnlock()
+		return plan.CheckList(list, &p.View.Live.Table)
 	})
 }
 
@@ -170,11 +140,11 @@ type RegionInfo struct {
 // RemoteRegions lists a peer's regions, in the order in which it registered them.
 func (a *Agent) RemoteRegions(name string) (regions []RegionInfo, err error) {
 	err = a.do("list regions", name, func() error {
-		p, err := a.loadedPeer(name)
+		p, err := a.peers.FindLoaded(name)
 		if err != nil {
 			return err
 		}
-		for _, r := range p.view.regions() {
+		for _, r := range p.View.Regions() {
 			regions = append(regions, RegionInfo{r.Desc, r.Kind, r.Label})
 		}
 		return nil
@@ -194,7 +164,7 @@ func (a *Agent) RemoteList(name, label string) (list memreg.List, err error) {
 			continue
 		}
 		if len(list.Descs) > 0 && r.Kind != list.Kind {
-			return memreg.List{}, wrap("list regions", name, xfer.Errorf(xfer.ErrInvalid, "label %q matches both DRAM and VRAM", label))
+			return memreg.List{}, wrap("list regions", name, xfer.Errorf(xfer.ErrInvalid, "label %q matches more than one kind of memory", label))
 		}
 		list.Kind, list.Descs = r.Kind, append(list.Descs, r.Desc)
 	}

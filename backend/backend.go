@@ -1,25 +1,65 @@
-// Package backend is the interface between an agent and the transports that
-// move its bytes, and the selector that chooses among them.
+// Package backend is what a transport or a kind of storage implements, and what
+// it is given. An agent takes outside backends in Config.Drivers, and package
+// backendtest holds them to the contract.
 //
 // A backend only moves the bytes of a checked plan. Validation, merging,
 // selection, notifications, deadlines and liveness belong to the layers above.
 package backend
 
 import (
-	"context"
-	"os"
+	"log/slog"
 	"time"
 
-	"github.com/ferryxfer/ferry/internal/link"
 	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
 )
+
+// Driver describes a backend, and starts it for an agent. It has either Open or
+// OpenStore. If that fails, the agent runs without the backend and Path gives
+// the reason. For a backend that Config.Backends names, any error but an
+// Expected one keeps the agent from starting.
+type Driver struct {
+	// Name is in lower case. Peers use the backend only if both have this name.
+	Name string
+	// Serves lists the kinds of memory between which the backend copies.
+	Serves []Pair
+	// OneHost limits the backend to peers that run on this host as the same user.
+	OneHost bool
+
+	// Open starts a backend that reaches the memory of peers.
+	Open func(Env) (Backend, error)
+	// OpenStore starts one whose far end is storage. Its remote kinds are its
+	// own, from memreg.FirstCustomKind up.
+	OpenStore func(Env) (Store, error)
+}
+
+// Pair is the kinds of memory on the two sides of a request.
+type Pair struct{ Local, Remote memreg.Kind }
+
+// Pairs lists every pair of the given kinds.
+func Pairs(kinds ...memreg.Kind) (all []Pair) {
+	for _, local := range kinds {
+		for _, remote := range kinds {
+			all = append(all, Pair{local, remote})
+		}
+	}
+	return all
+}
+
+// Env is what a backend knows of its agent.
+type Env struct {
+	// Timeout is how long a transfer may go without progress.
+	Timeout time.Duration
+	// Named is Config.Backends.
+	Named []string
+	Log   *slog.Logger
+}
 
 // Backend is one transport of one agent.
 type Backend interface {
-	// Connect is called for each new control link. It must not block.
+	// Connect is called for each new control link to a peer that has the backend
+	// too. It must not block, or call the peer's Control.
 	Connect(*Peer) Conn
-	// Close is called after every Conn is closed and every region forgotten.
+	// Close is called after every Conn is closed and every region released.
 	Close()
 }
 
@@ -27,9 +67,9 @@ type Backend interface {
 // reaches the peer's memory, and lets the peer reach ours.
 type Conn interface {
 	// Routes lists the ways to the peer's memory, fastest first.
-	Routes() []Route
-	// Grant answers the peer's Ask about one of our regions.
-	Grant(r *memreg.Region, part uint32) (Grant, error)
+	Routes() []Offer
+	// Grant answers the peer's GrantRequest. The region is ours, or nil if the request named none.
+	Grant(r *Region, part uint32) (Grant, error)
 	// Accept answers the peer's OpenLane. The agent sends the reply, runs serve
 	// in a goroutine, and closes the lane's connection when the link goes down.
 	Accept(*Lane) (reply []byte, serve func(), err error)
@@ -38,61 +78,14 @@ type Conn interface {
 	Close()
 }
 
-// Route is one mechanism for moving bytes. Its methods are called concurrently.
-type Route interface {
-	// Applies reports whether the route is meant for plans of this shape and these kinds of memory.
-	Applies(*xfer.Plan) bool
-	// Check returns nil if Start can be called now, ErrUnprepared if Prepare
-	// must be called first, and otherwise the reason why the route is of no
-	// use. It does not block or allocate.
-	Check(*xfer.Plan) error
-	// Prepare does the slow part: mapping, pinning, connecting.
-	Prepare(context.Context, *xfer.Plan) error
-	// Describe says how a plan that has passed Check would move.
-	Describe(*xfer.Plan) Info
-	// Start begins a job and arranges for its Finish. It waits for no peer, and
-	// copies inline only where that is cheaper than a hand-off.
-	Start(*Job)
-	// Reap is called after jobs have been aborted. It ends those that would
-	// otherwise go on waiting.
-	Reap()
-}
-
-// Info describes a route. Its figures are typical ones, for cost estimates.
-type Info struct {
-	Mechanism  string
-	Detail     string // appended to Mechanism, to spare Describe an allocation
-	Latency    time.Duration
-	PerSegment time.Duration
-	GBps       float64
-}
-
-// Estimate is how long plan should take.
-func (i Info) Estimate(plan *xfer.Plan) time.Duration {
-	return i.Latency + max(time.Duration(len(plan.Segments))*i.PerSegment, time.Duration(float64(plan.Bytes)/i.GBps))
-}
-
-// Ask requests access to one of the peer's regions. Part is the backend's to define.
-type Ask struct {
-	Region *memreg.Region
-	Part   uint32
-}
-
-// Grant is the owner's answer to an Ask.
-type Grant struct {
-	Data []byte
-	File *os.File // closed once it has been sent or used; only on one host
-	// Direct means that the peer can now touch the region unaided, so
-	// deregistration must wait for the peer to let go.
-	Direct bool
-}
-
-// Lane is a data connection between two agents.
-type Lane struct {
-	Conn *link.Conn
-	// TCP lanes are dialled. The others are Unix sockets passed over the control
-	// link, and may bring a File, which the agent closes.
-	TCP  bool
-	File *os.File
-	Spec []byte // the opener's parameters
+// Store is a backend whose target has no link. A program registers the store's
+// kind of memory with its own agent, and gives that agent's name as the peer.
+type Store interface {
+	// Register checks a region of the store's kind before any request can use it.
+	// What it opens belongs in a Cache, which closes it at deregistration.
+	Register(*Region) error
+	// Routes lists the ways to the storage, fastest first.
+	Routes() []Offer
+	// Close is called after every job has ended and every region has been released.
+	Close()
 }

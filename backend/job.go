@@ -6,20 +6,21 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/internal/spin"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // ErrRouteLost finishes a job whose route stopped working after its Check, with
 // nothing in flight. The agent then selects again.
 var ErrRouteLost = errors.New("the route was lost")
 
-// Job is one posting of a plan. The plan's regions stay registered until Finish.
+// Stamp is a reading of the clock of the agent that owns a job's remote memory.
+type Stamp int64
+
+// Job is one run of a plan on one route. The plan's regions stay registered until Finish.
 type Job struct {
-	Plan *xfer.Plan
-	// Epoch is the peer's fence count when the request was posted.
-	Epoch uint32
-	// Scratch lets a route keep state for the next posting, so that a repost allocates nothing.
-	Scratch any
+	Plan *Plan
+	// Posted is no later than the moment of posting. If the owner takes part in the
+	// copy, it travels with every chunk, for the owner's Guard.
+	Posted Stamp
 	// Owner is told when the job ends.
 	Owner interface{ JobEnded(error) }
 
@@ -27,7 +28,7 @@ type Job struct {
 	spin    atomic.Int64
 }
 
-// Reset readies the job for another posting.
+// Reset readies the job for another run. It is for the job's owner.
 func (j *Job) Reset() {
 	if j.aborted.Load() != nil {
 		j.aborted.Store(nil)
@@ -42,7 +43,7 @@ func (j *Job) Reset() {
 // may be posted again before Finish returns.
 func (j *Job) Finish(err error) { j.Owner.JobEnded(err) }
 
-// Abort asks the route to stop early. The first cause stands.
+// Abort asks the route to stop early. It is for the job's owner, and the first cause stands.
 func (j *Job) Abort(cause error) { j.aborted.CompareAndSwap(nil, &cause) }
 
 // Aborted returns the cause given to Abort, or nil.

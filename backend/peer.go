@@ -2,12 +2,9 @@ package backend
 
 import (
 	"context"
-	"sync"
-	"sync/atomic"
+	"net"
+	"os"
 	"time"
-
-	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // Peer is what a backend knows of the agent at the far end of a control link.
@@ -16,8 +13,8 @@ type Peer struct {
 	// Process identifies the peer's process; SameProcess means it is ours.
 	Process     string
 	SameProcess bool
-	// NotLocal is nil if the link is a Unix socket, and otherwise says why it is not.
-	NotLocal error
+	// SameHost means that the peer runs on our kernel, though perhaps in another container.
+	SameHost bool
 	// PID is the peer's process as our namespace numbers it, or 0 if it is not visible.
 	PID int
 	// Plaintext means that both agents have turned encryption off for TCP lanes.
@@ -25,88 +22,64 @@ type Peer struct {
 	// Context ends when the link goes down.
 	Context context.Context
 	Control Control
-
-	fence   sync.RWMutex
-	epoch   uint32
-	mu      sync.Mutex
-	watches map[*Watch]struct{}
 }
 
-// Control is the control link, as backends use it.
+// Control is the control link, as one backend uses it. Its calls reach the backend of the same name at the peer.
 type Control interface {
-	// Ask sends asks to the named backend's Grant, and calls each for every
-	// answer: with the grant, or with the reason why it was refused. Its own
-	// error is for the link or a stale region.
-	Ask(ctx context.Context, backend string, asks []Ask, each func(i int, g Grant, refusal error)) error
-	// OpenLane connects lane.Conn to the named backend's Accept, and returns its reply.
-	OpenLane(ctx context.Context, backend string, lane *Lane) (reply []byte, err error)
+	// RequestGrants has the peer's Conn.Grant answer requests, and calls each with
+	// every grant, or with the reason why it was refused. Its own error is for
+	// the link or a stale region.
+	RequestGrants(ctx context.Context, requests []GrantRequest, each func(i int, g Grant, refusal error)) error
+	// OpenLane connects lane.Conn to the peer's Conn.Accept, and returns its reply.
+	OpenLane(ctx context.Context, lane *Lane) (reply []byte, err error)
+	// NewGuard returns a guard for one goroutine that copies on the peer's behalf.
+	NewGuard() Guard
+	// Watch calls f with each heartbeat, until stop is called. F must not block. It
+	// reports whether bytes have moved since its last call, which shows the peer to be alive.
+	Watch(f func(Heartbeat) (moved bool)) (stop func())
 	// Break takes the link down, which fails the peer's requests and makes it close its Conns.
 	Break(cause error)
-	// Own appends our own regions of those generations, or fails as stale.
-	Own(gens []uint64, regions []*memreg.Region) ([]*memreg.Region, error)
 }
 
-// Admit runs touch, which copies to or from our memory for the peer, unless the
-// peer posted that request before our latest fence.
-func (p *Peer) Admit(epoch uint32, touch func() error) error {
-	p.fence.RLock()
-	defer p.fence.RUnlock()
-	if epoch < p.epoch {
-		return xfer.ErrFenced
-	}
-	return touch()
+// GrantRequest asks for access to one of the peer's regions. Part is the backend's to define.
+type GrantRequest struct {
+	Region *Region // nil for something that belongs to no region
+	Part   uint32
 }
 
-// Fence turns away requests from before epoch, and waits for the copies that Admit has let in.
-func (p *Peer) Fence(epoch uint32) {
-	p.fence.Lock()
-	defer p.fence.Unlock()
-	p.epoch = max(p.epoch, epoch)
+// Grant is the owner's answer to a GrantRequest.
+type Grant struct {
+	Data []byte
+	File *os.File // closed once it has been sent or used; only on one host
+	// Direct means that the peer can now touch the region unaided, so
+	// deregistration and fences must wait for the peer to let go.
+	Direct bool
 }
 
-// Watch measures how long something has gone without progress. It runs on the
-// control link's heartbeat, so a backend needs no timers.
-type Watch struct {
-	// Quiet is called with each heartbeat that saw no progress. It must not block.
-	Quiet func(d time.Duration)
-
-	moved atomic.Bool
-	quiet time.Duration
+// Lane is a data connection between two agents.
+type Lane struct {
+	Conn net.Conn
+	// TCP lanes are dialled, authenticated, and encrypted unless Peer.Plaintext is set.
+	// The others are Unix sockets passed over the control link, and may bring a
+	// File, which the agent closes.
+	TCP  bool
+	File *os.File
+	Spec []byte // the opener's parameters
 }
 
-// Progress restarts the measurement.
-func (w *Watch) Progress() {
-	if !w.moved.Load() {
-		w.moved.Store(true)
-	}
+// Guard keeps deregistration and fences waiting while we copy to or from our memory for a peer.
+type Guard interface {
+	// Enter returns our regions of those generations, for a job with that Posted.
+	// It fails with xfer.ErrStale or xfer.ErrFenced. The caller checks each range
+	// against its region, and does not wait for the peer before Leave.
+	Enter(posted Stamp, gens []uint64) ([]*Region, error)
+	// Leave ends a successful Enter.
+	Leave()
 }
 
-// Watch starts w, and returns the function that stops it.
-func (p *Peer) Watch(w *Watch) (stop func()) {
-	w.Progress()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.watches == nil {
-		p.watches = map[*Watch]struct{}{}
-	}
-	p.watches[w] = struct{}{}
-	return func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		delete(p.watches, w)
-	}
-}
-
-// Tick advances the watches. The agent calls it with each heartbeat.
-func (p *Peer) Tick(interval time.Duration) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for w := range p.watches {
-		if w.quiet += interval; w.moved.Swap(false) {
-			w.quiet = 0
-		} else {
-			// Progress came up to one interval before the tick that saw it.
-			w.Quiet(w.quiet + interval)
-		}
-	}
+// Heartbeat is one tick of a control link.
+type Heartbeat struct {
+	Interval time.Duration
+	// Quiet is how long it is since any watcher of this peer reported that bytes moved.
+	Quiet time.Duration
 }

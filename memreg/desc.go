@@ -1,5 +1,4 @@
-// Package memreg describes memory: descriptors, lists of them, and the table
-// of regions that an agent has registered.
+// Package memreg describes memory: its kinds, descriptors, and lists of them.
 package memreg
 
 import (
@@ -16,6 +15,9 @@ const (
 	DRAM Kind = iota // host memory
 	VRAM             // CUDA device memory
 )
+
+// FirstCustomKind is the lowest kind that an outside storage backend may declare.
+const FirstCustomKind Kind = 128
 
 func (k Kind) String() string {
 	switch k {

@@ -119,8 +119,8 @@ func FuzzDecode(f *testing.F) {
 			require.NoError(t, err)
 			require.Equal(t, Encode(m), Encode(again))
 			for _, r := range m.Regions {
-				require.False(t, m.NewRegion(r).Wraps())
-				require.True(t, m.Lists(r.Gen))
+				require.False(t, r.Range.Desc().Wraps())
+				require.True(t, r.Gen <= m.Seq && (r.Range.Kind != memreg.VRAM || r.GPU < len(m.GPUs)))
 			}
 		}
 	})

@@ -37,10 +37,10 @@ func TestJunkOnTheListener(t *testing.T) {
 	}
 	// These hold the metadata. They claim long messages, send half, and never read.
 	for _, claim := range []string{"\xff\xff\xff\xff", "\x00\x00\x01\x00half", "\x05\x00\x00\x00\xdd\x7f\xff\xff\xff"} {
-		c := must(must(link.NewIdentity()).Dial(cluster.Deadline(t), "tcp", md.Addrs[0], link.Target{ID: md.Card.Incarnation, Token: md.Token}))
-		_, w := c.Layer(c.Sock, c.Sock)
+		c := must(must(link.NewIdentity("junk")).Dial(cluster.Deadline(t), "tcp", md.Addrs[0], &link.Target{ID: md.Card.Incarnation, Token: md.Token}))
+		_, w := c.Layer(c.Conn, c.Conn)
 		must(io.WriteString(w, claim))
-		conns = append(conns, c.Sock)
+		conns = append(conns, c.Conn)
 	}
 	p.Move(xfer.Write, local, remote, cluster.Whole(local))
 	assert.Less(t, measure.On(p.Target, none{}).Heap, before.Heap+32*mib)

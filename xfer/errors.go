@@ -68,10 +68,10 @@ func Errorf(sentinel error, format string, args ...any) error {
 	return fmt.Errorf("%w: %w", sentinel, fmt.Errorf(format, args...))
 }
 
-// Kinds names the sentinels. Where an error wraps several, the first says most.
-var Kinds = []struct {
-	Name string
-	Err  error
+// kinds names the sentinels. Where an error wraps several, the first says most.
+var kinds = []struct {
+	name string
+	err  error
 }{
 	{"held", ErrHeld}, {"closed", ErrClosed}, {"canceled", ErrCanceled}, {"fenced", ErrFenced}, {"peer_down", ErrPeerDown},
 	{"timeout", ErrTimeout}, {"stale", ErrStale}, {"fault", ErrFault}, {"backlog", ErrBacklog}, {"slow_path", ErrSlowPath},
@@ -80,22 +80,15 @@ var Kinds = []struct {
 	{"not_registered", ErrNotRegistered}, {"invalid", ErrInvalid}, {"unconfirmed", ErrUnconfirmed},
 }
 
-// KindOf is the name of the first of Kinds that err wraps.
-func KindOf(err error) string {
-	for _, kind := range Kinds {
-		if errors.Is(err, kind.Err) {
-			return kind.Name
-		}
-	}
-	return "other"
-}
-
-// KindsOf names all the sentinels that err wraps, the most telling first.
+// KindsOf names the sentinels that err wraps, such as "peer_down", the most telling first.
 func KindsOf(err error) (names []string) {
-	for _, kind := range Kinds {
-		if errors.Is(err, kind.Err) {
-			names = append(names, kind.Name)
+	for _, kind := range kinds {
+		if errors.Is(err, kind.err) {
+			names = append(names, kind.name)
 		}
 	}
 	return names
 }
+
+// KindOf is the first of KindsOf, or "other".
+func KindOf(err error) string { return append(KindsOf(err), "other")[0] }

@@ -1,5 +1,5 @@
 // Package xfer holds the vocabulary of a transfer: operations, options, states,
-// paths and errors, and the checked plans that backends carry out.
+// paths, events and errors.
 package xfer
 
 import (
@@ -114,7 +114,7 @@ type EventKind uint8
 const (
 	PeerUp EventKind = iota
 	PeerDown
-	// NotifsLost means that our latest Count notifications to the peer were never
+	// NotifsLost means that Count notifications in a row to the peer were never
 	// confirmed, and will not be sent again. Some may have arrived.
 	NotifsLost
 	// EventsLost stands for Count older events that nobody read in time.

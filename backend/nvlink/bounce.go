@@ -3,13 +3,14 @@ package nvlink
 import (
 	"context"
 	"errors"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/internal/gpu"
+	"github.com/ferryxfer/ferry/internal/resources"
+	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -18,12 +19,12 @@ import (
 // without waiting for the owner. The GPU copies to or from a slot of pinned
 // memory, and the kernel between that and the peer.
 type bounce struct {
-	host    *backend.Host
+	host    *resources.Host
 	process share.Process
 
-	mu     sync.Mutex                    // held to make the slots
-	memory atomic.Pointer[memreg.Region] // of them all
-	free   chan *slot
+	queue  sched.Queue[struct{}]          // jobs, each of one chunk; its lock guards free
+	memory atomic.Pointer[backend.Region] // of them all
+	free   []*slot
 }
 
 const slots, slotSize = 8, 64 << 10
@@ -32,21 +33,19 @@ const slots, slotSize = 8, 64 << 10
 type slot struct {
 	route *bounce
 	addr  uint64
-	job   *backend.Job
-	batch gpu.Batch
-	near  xfer.Plan      // between our VRAM and the slot
-	far   []xfer.Segment // between the slot and the peer
+	task  *sched.Task[struct{}]
+	near  backend.Job       // between our VRAM and the slot
+	far   []backend.Segment // between the slot and the peer
 }
 
-func (*bounce) Applies(plan *xfer.Plan) bool {
-	return plan.LocalKind == memreg.VRAM && plan.RemoteKind == memreg.DRAM &&
-		plan.Bytes <= slotSize && len(plan.Segments) <= share.FewSegments
+func (*bounce) Applies(plan *backend.Plan) bool {
+	return plan.Bytes <= slotSize && len(plan.Segments) <= share.FewSegments
 }
 
 // errNoBounce makes no fallback, since staging takes only a few microseconds more.
 const errNoBounce = backend.Expected("process_vm calls cannot reach the peer")
 
-func (b *bounce) Check(plan *xfer.Plan) error {
+func (b *bounce) Check(plan *backend.Plan) error {
 	if err := b.process.Check(plan); errors.Is(err, backend.ErrUnprepared) {
 		return err
 	} else if err != nil {
@@ -64,12 +63,12 @@ func (b *bounce) Check(plan *xfer.Plan) error {
 	return nil
 }
 
-func (b *bounce) Prepare(ctx context.Context, plan *xfer.Plan) error {
+func (b *bounce) Prepare(ctx context.Context, plan *backend.Plan) error {
 	if err := b.process.Prepare(ctx, plan); err != nil {
-		if errors.Is(b.Check(plan), errNoBounce) {
-			return errNoBounce
+		if errors.Is(err, xfer.ErrStale) {
+			return err
 		}
-		return err
+		return errNoBounce
 	}
 	if err := b.makeSlots(); err != nil {
 		return err
@@ -83,8 +82,8 @@ func (b *bounce) Prepare(ctx context.Context, plan *xfer.Plan) error {
 }
 
 func (b *bounce) makeSlots() error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
+	b.queue.Lock()
+	defer b.queue.Unlock()
 	if b.memory.Load() != nil {
 		return nil
 	}
@@ -92,17 +91,16 @@ func (b *bounce) makeSlots() error {
 	if err != nil {
 		return err
 	}
-	b.free = make(chan *slot, slots)
 	for i := range uint64(slots) {
 		s := &slot{route: b, addr: memory.Addr + i*slotSize}
-		s.batch.Owner, s.near.LocalKind, s.near.Remote = s, memreg.VRAM, []*memreg.Region{memory}
-		b.free <- s
+		s.near.Owner, s.near.Plan = s, &backend.Plan{LocalKind: memreg.VRAM, Remote: []*backend.Region{memory}}
+		b.free = append(b.free, s)
 	}
 	b.memory.Store(memory)
 	return nil
 }
 
-func (*bounce) Describe(plan *xfer.Plan) backend.Info {
+func (*bounce) Describe(plan *backend.Plan) backend.Info {
 	return backend.Info{
 		Mechanism: share.Mechanism(plan.Op), Detail: ", staged through pinned host memory",
 		Latency: 11 * time.Microsecond, PerSegment: 150 * time.Nanosecond, GBps: 5,
@@ -111,51 +109,66 @@ func (*bounce) Describe(plan *xfer.Plan) backend.Info {
 
 func (b *bounce) Start(job *backend.Job) {
 	job.ExpectSoon(gpu.Spin)
-	select {
-	case s := <-b.free:
-		s.start(job)
-	default:
-		go func() { (<-b.free).start(job) }()
-	}
+	b.queue.Lock()
+	b.queue.Add(job)
+	b.dispatch()
 }
 
-func (*bounce) Reap() {}
+// dispatch gives the next job a slot, if there are both. It releases the lock.
+func (b *bounce) dispatch() {
+	t, n := b.queue.Next(), len(b.free)
+	if t == nil || n == 0 {
+		b.queue.Unlock()
+		return
+	}
+	s := b.free[n-1]
+	s.task, b.free, t.Cursor = t, b.free[:n-1], sched.Cursor{}
+	b.queue.Issue(t)
+	b.queue.Unlock()
+	s.start()
+}
+
+func (b *bounce) Cancel(job *backend.Job) {
+	b.queue.Lock()
+	defer b.queue.Unlock()
+	b.queue.Cancel(job)
+}
 
 func (b *bounce) close() {
 	if memory := b.memory.Load(); memory != nil {
-		memory.Forget()
+		memory.Release()
 	}
 }
 
-func (s *slot) start(job *backend.Job) {
-	plan, near, at := job.Plan, &s.near, s.addr
-	s.job, near.Op, near.Local, near.Bytes = job, plan.Op, plan.Local, plan.Bytes
+func (s *slot) start() {
+	plan, near, at := s.task.Job.Plan, s.near.Plan, s.addr
+	near.Op, near.Local, near.Bytes = plan.Op, plan.Local, plan.Bytes
 	near.Segments, s.far = near.Segments[:0], s.far[:0]
 	for _, seg := range plan.Segments {
-		near.Segments = append(near.Segments, xfer.Segment{Local: seg.Local, Remote: at, Len: seg.Len, L: seg.L})
-		s.far = append(s.far, xfer.Segment{Local: at, Remote: seg.Remote, Len: seg.Len})
+		near.Segments = append(near.Segments, backend.Segment{Local: seg.Local, Remote: at, Len: seg.Len, L: seg.L})
+		s.far = append(s.far, backend.Segment{Local: at, Remote: seg.Remote, Len: seg.Len})
 		at += seg.Len
 	}
 	if plan.Op == xfer.Read {
 		if err := s.route.process.Copy(xfer.Read, s.far); err != nil {
-			s.Finish(err)
+			s.JobEnded(err)
 			return
 		}
 	}
-	s.route.host.GPUs.Start(&s.batch, near)
+	s.route.host.GPUs.Start(&s.near)
 }
 
-func (s *slot) Aborted() error { return s.job.Aborted() }
-
-// Finish follows the GPU's part.
-func (s *slot) Finish(err error) {
-	job := s.job
-	if err == nil && s.near.Op == xfer.Write {
-		if err = job.Aborted(); err == nil {
-			err = s.route.process.Copy(xfer.Write, s.far)
+// JobEnded follows the GPU's part.
+func (s *slot) JobEnded(err error) {
+	b, t := s.route, s.task
+	if err == nil && s.near.Plan.Op == xfer.Write {
+		if err = t.Job.Aborted(); err == nil {
+			err = b.process.Copy(xfer.Write, s.far)
 		}
 	}
-	s.job, s.near.Local = nil, nil
-	s.route.free <- s
-	job.Finish(err)
+	s.task, s.near.Plan.Local = nil, nil
+	b.queue.Lock()
+	b.free = append(b.free, s)
+	b.queue.Settle(t, err)
+	b.dispatch()
 }

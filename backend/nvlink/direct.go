@@ -6,43 +6,40 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
+	"github.com/ferryxfer/ferry/internal/gpu"
 	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // direct copies with our own GPU, to or from memory that it has mapped.
 type direct struct{ conn *conn }
 
 // Applies excludes ordinary DRAM of another process, which nothing can map.
-func (d *direct) Applies(plan *xfer.Plan) bool {
-	return plan.HasVRAM() && (plan.RemoteKind == memreg.VRAM || d.conn.peer.SameProcess ||
-		!slices.ContainsFunc(plan.Remote, func(r *memreg.Region) bool { return !r.Shared }))
+func (d *direct) Applies(plan *backend.Plan) bool {
+	return plan.RemoteKind == memreg.VRAM || d.conn.peer.SameProcess ||
+		!slices.ContainsFunc(plan.Remote, func(r *backend.Region) bool { return !r.Shared })
 }
 
-func (d *direct) Check(plan *xfer.Plan) error {
-	return gpu.Needs(plan, func(r *memreg.Region, _ bool, ordinal int) error {
+func (d *direct) Check(plan *backend.Plan) error {
+	return gpu.Needs(plan, func(r *backend.Region, _ bool, ordinal int) error {
 		return checkReach(d.conn.host.GPUs.Opened(ordinal), r)
 	})
 }
 
-func checkReach(device *gpu.Device, r *memreg.Region) error {
-	if reach, err := device.Reach(r); reach != nil || err != nil {
-		return err
-	}
-	return backend.ErrUnprepared
+func checkReach(device *gpu.Device, r *backend.Region) error {
+	_, err := device.Reach(r)
+	return err
 }
 
-func (d *direct) Prepare(ctx context.Context, plan *xfer.Plan) error {
+func (d *direct) Prepare(ctx context.Context, plan *backend.Plan) error {
 	gpus := d.conn.host.GPUs
-	wanted := map[*gpu.Device][]*memreg.Region{}
-	if err := gpu.Needs(plan, func(r *memreg.Region, remote bool, ordinal int) error {
+	wanted := map[*gpu.Device][]*backend.Region{}
+	if err := gpu.Needs(plan, func(r *backend.Region, remote bool, ordinal int) error {
 		device, err := gpus.Device(ordinal)
 		if err != nil {
 			return err
 		}
-		if reach, err := device.Reach(r); reach != nil || err != nil {
-			return err
+		if reach, _ := device.Reach(r); reach != nil {
+			return nil
 		}
 		if remote {
 			wanted[device] = append(wanted[device], r)
@@ -57,10 +54,10 @@ func (d *direct) Prepare(ctx context.Context, plan *xfer.Plan) error {
 			return err
 		}
 	}
-	return d.Check(plan)
+	return nil
 }
 
-func (d *direct) Describe(plan *xfer.Plan) backend.Info {
+func (d *direct) Describe(plan *backend.Plan) backend.Info {
 	vram := plan.Local[0]
 	if plan.LocalKind != memreg.VRAM {
 		vram = plan.Remote[0]
@@ -78,13 +75,8 @@ func (d *direct) Describe(plan *xfer.Plan) backend.Info {
 }
 
 func (d *direct) Start(job *backend.Job) {
-	batch, _ := job.Scratch.(*gpu.Batch)
-	if batch == nil {
-		batch = &gpu.Batch{Owner: job}
-		job.Scratch = batch
-	}
 	job.ExpectSoon(gpu.Spin)
-	d.conn.host.GPUs.Start(batch, job.Plan)
+	d.conn.host.GPUs.Start(job)
 }
 
-func (*direct) Reap() {}
+func (d *direct) Cancel(job *backend.Job) { d.conn.host.GPUs.Cancel(job) }

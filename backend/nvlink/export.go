@@ -5,10 +5,9 @@ import (
 	"fmt"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/gpu"
 	"github.com/ferryxfer/ferry/internal/wire"
-	"github.com/ferryxfer/ferry/memreg"
 )
 
 // layout tells a peer in another process how to map a VRAM region. A handle
@@ -28,7 +27,7 @@ type encodedLayout struct {
 	data  []byte
 }
 
-func (c *conn) export(r *memreg.Region, part uint32) (backend.Grant, error) {
+func (c *conn) export(r *backend.Region, part uint32) (backend.Grant, error) {
 	device := c.host.GPUs.Opened(r.Device)
 	reach, _ := device.Reach(r)
 	span := reach.Span

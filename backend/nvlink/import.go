@@ -9,23 +9,24 @@ import (
 	"os"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/backend/internal/share"
 	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/gpu"
 	"github.com/ferryxfer/ferry/internal/topo"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
 )
 
-// reach makes the peer's regions reachable from device, or records why they are not.
-func (c *conn) reach(ctx context.Context, device *gpu.Device, regions []*memreg.Region) error {
-	asks := make([]backend.Ask, len(regions))
+// reach makes the peer's regions reachable from device, or records and returns why they are not.
+func (c *conn) reach(ctx context.Context, device *gpu.Device, regions []*backend.Region) error {
+	requests := make([]backend.GrantRequest, len(regions))
 	for i, r := range regions {
-		asks[i] = backend.Ask{Region: r, Part: partLayout}
+		requests[i] = backend.GrantRequest{Region: r, Part: partLayout}
 	}
 	across := importer{conn: c, device: device}
+	var refused error
 	var failed error // for a reason that is not the region's own
-	err := c.peer.Control.Ask(ctx, Name, asks, func(i int, g backend.Grant, err error) {
+	err := c.peer.Control.RequestGrants(ctx, requests, func(i int, g backend.Grant, err error) {
 		r := regions[i]
 		var reach *gpu.Reach
 		var release func()
@@ -40,19 +41,19 @@ func (c *conn) reach(ctx context.Context, device *gpu.Device, regions []*memreg.
 		default:
 			reach, release, err = across.reach(ctx, r, g)
 		}
-		if interrupted := (*askError)(nil); errors.As(err, &interrupted) {
+		if interrupted := (*callError)(nil); errors.As(err, &interrupted) {
 			failed = interrupted.error
 			return
 		}
-		device.SetReach(r, reach, release, err)
+		refused = cmp.Or(refused, device.SetReach(r, reach, release, err))
 	})
-	return cmp.Or(err, failed)
+	return cmp.Or(err, failed, refused)
 }
 
-// askError is a failure to talk to the peer, which says nothing about a region.
-type askError struct{ error }
+// callError is a failure to talk to the peer, which says nothing about a region.
+type callError struct{ error }
 
-func (c *conn) reachHost(device *gpu.Device, r *memreg.Region, g backend.Grant) (*gpu.Reach, func(), error) {
+func (c *conn) reachHost(device *gpu.Device, r *backend.Region, g backend.Grant) (*gpu.Reach, func(), error) {
 	if c.peer.SameProcess {
 		return device.Pin(r.Addr, r.Len)
 	}
@@ -74,7 +75,7 @@ func (c *conn) reachHost(device *gpu.Device, r *memreg.Region, g backend.Grant) 
 
 // between describes the way from device to the GPU that holds r. Ordinals
 // differ between processes, so GPUs are compared by UUID.
-func between(device *gpu.Device, r *memreg.Region, how string) *gpu.Reach {
+func between(device *gpu.Device, r *backend.Region, how string) *gpu.Reach {
 	if r.GPU == device.UUID {
 		return &gpu.Reach{Link: gpu.SameGPU, Seamless: true, Detail: how + ", on one GPU"}
 	}
@@ -87,7 +88,7 @@ func between(device *gpu.Device, r *memreg.Region, how string) *gpu.Reach {
 }
 
 // explain adds what the topology knows to a failure to reach another GPU.
-func explain(device *gpu.Device, r *memreg.Region, err error) error {
+func explain(device *gpu.Device, r *backend.Region, err error) error {
 	if r.GPU != device.UUID {
 		if link := topo.Between(device.UUID, r.GPU); link.NoPeerAccess != "" {
 			return fmt.Errorf("no peer access between the GPUs (%s): %s: %w", link.Via, link.NoPeerAccess, err)
@@ -96,7 +97,7 @@ func explain(device *gpu.Device, r *memreg.Region, err error) error {
 	return err
 }
 
-func reachInProcess(device *gpu.Device, r *memreg.Region) (*gpu.Reach, error) {
+func reachInProcess(device *gpu.Device, r *backend.Region) (*gpu.Reach, error) {
 	span, err := cuda.Span(device.Driver, r.Device, r.Addr, r.Len)
 	if err != nil {
 		return nil, err
@@ -131,7 +132,7 @@ type importer struct {
 	key    mappingKey
 }
 
-func (im *importer) reach(ctx context.Context, r *memreg.Region, g backend.Grant) (*gpu.Reach, func(), error) {
+func (im *importer) reach(ctx context.Context, r *backend.Region, g backend.Grant) (*gpu.Reach, func(), error) {
 	c, device, l := im.conn, im.device, &im.layout
 	if im.data == nil || !bytes.Equal(g.Data, im.data) {
 		im.data, *l = nil, layout{}
@@ -173,25 +174,25 @@ func openHandle(device *gpu.Device, l *layout) (mapping, error) {
 	return m, err
 }
 
-func (c *conn) openChunks(ctx context.Context, device *gpu.Device, r *memreg.Region, l *layout) (mapping, error) {
+func (c *conn) openChunks(ctx context.Context, device *gpu.Device, r *backend.Region, l *layout) (mapping, error) {
 	var size uint64
-	asks := make([]backend.Ask, len(l.Chunks))
+	requests := make([]backend.GrantRequest, len(l.Chunks))
 	for i, n := range l.Chunks {
 		if n == 0 || n > 1<<42 {
 			return mapping{}, errors.New("a malformed list of chunks")
 		}
-		asks[i], size = backend.Ask{Region: r, Part: partFirstChunk + uint32(i)}, size+n
+		requests[i], size = backend.GrantRequest{Region: r, Part: partFirstChunk + uint32(i)}, size+n
 	}
 	chunks, err := cuda.ReserveChunks(device.Driver, device.Ordinal, size)
 	if err != nil {
 		return mapping{}, err
 	}
-	if askErr := c.peer.Control.Ask(ctx, Name, asks, func(i int, g backend.Grant, refusal error) {
+	if callErr := c.peer.Control.RequestGrants(ctx, requests, func(i int, g backend.Grant, refusal error) {
 		if err = cmp.Or(err, refusal); err == nil {
 			err = appendImported(device, chunks, l.Chunks[i], g.File)
 		}
-	}); askErr != nil {
-		err = &askError{askErr}
+	}); callErr != nil {
+		err = &callError{callErr}
 	}
 	if err != nil {
 		chunks.Free()

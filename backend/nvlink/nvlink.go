@@ -7,15 +7,17 @@ package nvlink
 
 import (
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/backend/internal/relay"
 	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/gpu"
+	"github.com/ferryxfer/ferry/internal/resources"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // Name selects this backend in Config.Backends.
@@ -29,23 +31,36 @@ const (
 	partFirstChunk        // plus i: the file of VMM chunk i
 )
 
-// New makes the backend. CUDA is loaded when a transfer first needs it.
-func New(host *backend.Host) backend.Backend { return nvlink{host} }
+var (
+	toHost   = []backend.Pair{{Local: memreg.VRAM, Remote: memreg.DRAM}}
+	withVRAM = append([]backend.Pair{{Local: memreg.VRAM, Remote: memreg.VRAM}, {Local: memreg.DRAM, Remote: memreg.VRAM}}, toHost...)
+)
 
-type nvlink struct{ host *backend.Host }
+// Driver describes the backend. CUDA is slow to start, so unless Config.Backends
+// names the backend it waits for the first VRAM.
+func Driver(host *resources.Host) backend.Driver {
+	return backend.Driver{Name: Name, Serves: withVRAM, OneHost: true, Open: func(env backend.Env) (_ backend.Backend, err error) {
+		if slices.Contains(env.Named, Name) {
+			_, err = cuda.Open()
+		}
+		return nvlink{host}, err
+	}}
+}
+
+type nvlink struct{ host *resources.Host }
 
 func (nvlink) Close() {}
 
 func (n nvlink) Connect(peer *backend.Peer) backend.Conn {
 	bulk := relay.Shape{Lanes: relay.Lanes(8), Depth: 2, Chunk: 1 << 20} // a chunk takes PCIe longer than its launch
-	c := &conn{host: n.host, peer: peer, staged: staged{relay.NewSharedRoute(n.host, peer, Name, bulk)}}
+	c := &conn{host: n.host, peer: peer, staged: staged{relay.NewSharedRoute(n.host, peer, bulk)}}
 	c.window.conn = c
-	c.bounce = &bounce{host: n.host, process: share.Process{Peer: peer, Backend: Name, Part: partGuard}}
+	c.bounce = &bounce{host: n.host, process: share.Process{Peer: peer, Part: partGuard}}
 	return c
 }
 
 type conn struct {
-	host   *backend.Host
+	host   *resources.Host
 	peer   *backend.Peer
 	window window
 	bounce *bounce
@@ -55,12 +70,13 @@ type conn struct {
 	exported atomic.Pointer[encodedLayout] // the latest
 }
 
-func (c *conn) Routes() []backend.Route {
-	return []backend.Route{&direct{conn: c}, &c.window, c.bounce, c.staged}
+func (c *conn) Routes() []backend.Offer {
+	return []backend.Offer{{Route: &direct{conn: c}}, {Route: &c.window, Serves: toHost}, {Route: c.bounce, Serves: toHost}, {Route: c.staged}}
 }
 
-func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
+func (c *conn) Grant(r *backend.Region, part uint32) (backend.Grant, error) {
 	switch {
+	case r == nil:
 	case r.Kind == memreg.VRAM:
 		return c.export(r, part)
 	case part == partLayout && c.peer.SameProcess:
@@ -97,8 +113,8 @@ func (c *conn) Close() {
 // staged is the last resort: each side's GPU copies to or from shared host memory.
 type staged struct{ relay.Route }
 
-func (staged) Applies(plan *xfer.Plan) bool { return plan.HasVRAM() }
+func (staged) Applies(*backend.Plan) bool { return true }
 
-func (staged) Describe(*xfer.Plan) backend.Info {
+func (staged) Describe(*backend.Plan) backend.Info {
 	return relay.Info("staged copy through pinned host memory", gpu.PCIe.GBps/3)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"net"
 	"os"
 	"slices"
 	"sync"
@@ -11,13 +12,11 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/backend/internal/relay"
 	"github.com/ferryxfer/ferry/internal/cuda"
-	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/gpu"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // window moves our VRAM to or from ordinary DRAM of another process. Only the
@@ -25,7 +24,8 @@ import (
 // against a window in our GPU's memory rather than our buffer itself, so that a
 // stalled owner can never touch the buffer of a request that has ended.
 type window struct {
-	conn *conn
+	conn   *conn
+	pinned backend.Cache[bool] // the peer's regions that it has page-locked
 
 	mu     sync.Mutex
 	groups map[windowKey]*relay.Group
@@ -52,13 +52,12 @@ type windowSpec struct {
 }
 
 // Applies leaves short transfers to host staging, which spares the GPU a switch between contexts.
-func (w *window) Applies(plan *xfer.Plan) bool {
-	return plan.LocalKind == memreg.VRAM && plan.RemoteKind == memreg.DRAM &&
-		(plan.Bytes >= 16<<20 || plan.Bytes >= 1<<20 && !gpu.PCIe.UsesKernel(plan)) &&
-		!slices.ContainsFunc(plan.Local, func(r *memreg.Region) bool { return r.Device != plan.Local[0].Device })
+func (w *window) Applies(plan *backend.Plan) bool {
+	return (plan.Bytes >= 16<<20 || plan.Bytes >= 1<<20 && !gpu.PCIe.UsesKernel(plan)) &&
+		!slices.ContainsFunc(plan.Local, func(r *backend.Region) bool { return r.Device != plan.Local[0].Device })
 }
 
-func (w *window) group(plan *xfer.Plan) *relay.Group {
+func (w *window) group(plan *backend.Plan) *relay.Group {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	key := windowKey{plan.Local[0].Device, &pieceShape}
@@ -71,29 +70,29 @@ func (w *window) group(plan *xfer.Plan) *relay.Group {
 		}
 		device := w.conn.host.GPUs.Opened(key.ordinal)
 		w.groups[key] = relay.NewGroup(w.conn.host, w.conn.peer, *key.shape,
-			func(ctx context.Context, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
+			func(ctx context.Context, shape relay.Shape) (net.Conn, relay.Carrier, error) {
 				return w.open(ctx, device, shape)
 			})
 	}
 	return w.groups[key]
 }
 
-func (w *window) Check(plan *xfer.Plan) error {
+func (w *window) Check(plan *backend.Plan) error {
 	if err := w.group(plan).Check(); err != nil {
 		return err
 	}
-	return backend.CheckKept(plan, w)
+	return w.pinned.Check(plan.Remote)
 }
 
-func (w *window) Prepare(ctx context.Context, plan *xfer.Plan) error {
+func (w *window) Prepare(ctx context.Context, plan *backend.Plan) error {
 	if err := w.group(plan).Prepare(ctx); err != nil {
 		return err
 	}
-	return w.conn.peer.AskAndKeep(ctx, Name, plan, w, partPin,
-		func(*memreg.Region, backend.Grant) (any, func(), error) { return true, nil, nil })
+	return w.pinned.Fill(ctx, w.conn.peer.Control, plan.Remote, partPin,
+		func(*backend.Region, backend.Grant) (bool, func(), error) { return true, nil, nil })
 }
 
-func (*window) Describe(*xfer.Plan) backend.Info {
+func (*window) Describe(*backend.Plan) backend.Info {
 	return relay.Info("PCIe copy by the owner, through a GPU window", gpu.PCIe.GBps)
 }
 
@@ -108,7 +107,8 @@ func (w *window) each(f func(*relay.Group)) {
 	}
 }
 
-func (w *window) Reap()  { w.each((*relay.Group).Reap) }
+func (w *window) Cancel(job *backend.Job) { w.each(func(g *relay.Group) { g.Cancel(job) }) }
+
 func (w *window) close() { w.each((*relay.Group).Close) }
 
 // newWindow maps one VMM chunk, which lives until both processes have unmapped it.
@@ -121,12 +121,11 @@ func newWindow(device *gpu.Device, shape relay.Shape, place func(*cuda.Chunks) e
 		chunks.Free()
 		return nil, err
 	}
-	r := &memreg.Region{Desc: memreg.Desc{Addr: chunks.Addr, Len: chunks.Size, Device: device.Ordinal}, Kind: memreg.VRAM, GPU: device.UUID}
-	device.SetReach(r, &gpu.Reach{Link: gpu.SameGPU, Seamless: true}, chunks.Free, nil)
-	return &relay.Window{Region: r, Shape: shape}, nil
+	r := &backend.Region{Desc: memreg.Desc{Addr: chunks.Addr, Len: chunks.Size, Device: device.Ordinal}, Kind: memreg.VRAM, GPU: device.UUID}
+	return &relay.Window{Region: r, Shape: shape}, device.SetReach(r, &gpu.Reach{Link: gpu.SameGPU, Seamless: true}, chunks.Free, nil)
 }
 
-func (w *window) open(ctx context.Context, device *gpu.Device, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
+func (w *window) open(ctx context.Context, device *gpu.Device, shape relay.Shape) (net.Conn, relay.Carrier, error) {
 	host, n := w.conn.host, shape.WindowSize()
 	release, err := host.Staging.Reserve(memreg.VRAM, n)
 	if err != nil {
@@ -144,9 +143,9 @@ func (w *window) open(ctx context.Context, device *gpu.Device, shape relay.Shape
 		release()
 		return nil, nil, err
 	}
-	win.Region.Keep(host, true, release)
+	win.Region.OnRelease(release)
 	lane := &backend.Lane{File: file, Spec: wire.Marshal(&windowSpec{shape, device.UUID})}
-	if _, err := w.conn.peer.Control.OpenLane(ctx, Name, lane); err != nil {
+	if _, err := w.conn.peer.Control.OpenLane(ctx, lane); err != nil {
 		win.Close()
 		return nil, nil, err
 	}
@@ -172,7 +171,7 @@ func (w *window) accept(lane *backend.Lane, spec windowSpec) (serve func(), err 
 }
 
 // pin page-locks r ahead of the first chunk, so that a failure can still become a fallback.
-func (w *window) pin(r *memreg.Region) error {
+func (w *window) pin(r *backend.Region) error {
 	device := w.peerGPU.Load()
 	if device == nil {
 		return errors.New("no GPU window is open")

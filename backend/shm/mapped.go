@@ -7,33 +7,35 @@ import (
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/share"
-	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 // mapped copies with memmove, to memory that is in our address space: the peer
-// is in our process, or its memory came from Alloc. It keeps each region's delta.
-type mapped struct{ conn *conn }
-
-func (m *mapped) Applies(plan *xfer.Plan) bool {
-	return !plan.HasVRAM() &&
-		(m.conn.peer.SameProcess || !slices.ContainsFunc(plan.Remote, func(r *memreg.Region) bool { return !r.Shared }))
+// is in our process, or its memory came from Alloc.
+type mapped struct {
+	conn   *conn
+	deltas backend.Cache[uint64] // from the owner's addresses to ours
 }
 
-func (m *mapped) Check(plan *xfer.Plan) error { return backend.CheckKept(plan, m) }
+func (m *mapped) Applies(plan *backend.Plan) bool {
+	return m.conn.peer.SameProcess || !slices.ContainsFunc(plan.Remote, func(r *backend.Region) bool { return !r.Shared })
+}
 
-func (m *mapped) Prepare(ctx context.Context, plan *xfer.Plan) error {
-	if m.conn.peer.SameProcess {
-		return m.conn.peer.AskAndKeep(ctx, Name, plan, m, partAddress,
-			func(*memreg.Region, backend.Grant) (any, func(), error) { return uint64(0), nil, nil })
+func (m *mapped) Check(plan *backend.Plan) error { return m.deltas.Check(plan.Remote) }
+
+func (m *mapped) Prepare(ctx context.Context, plan *backend.Plan) error {
+	peer := m.conn.peer
+	if peer.SameProcess {
+		return m.deltas.Fill(ctx, peer.Control, plan.Remote, partAddress,
+			func(*backend.Region, backend.Grant) (uint64, func(), error) { return 0, nil, nil })
 	}
-	return m.conn.peer.AskAndKeep(ctx, Name, plan, m, partFile, func(r *memreg.Region, g backend.Grant) (any, func(), error) {
+	return m.deltas.Fill(ctx, peer.Control, plan.Remote, partFile, func(r *backend.Region, g backend.Grant) (uint64, func(), error) {
 		addr, unmap, err := share.Map(r, g)
 		return addr - r.Addr, unmap, err
 	})
 }
 
-func (m *mapped) Describe(*xfer.Plan) backend.Info {
+func (m *mapped) Describe(*backend.Plan) backend.Info {
 	info := backend.Info{Mechanism: "memcpy", Detail: " to mapped memory", Latency: 300, PerSegment: 10 * time.Nanosecond, GBps: 25}
 	if m.conn.peer.SameProcess {
 		info.Detail = " within the process"
@@ -43,24 +45,25 @@ func (m *mapped) Describe(*xfer.Plan) backend.Info {
 
 func (m *mapped) Start(job *backend.Job) {
 	plan := job.Plan
-	deltas := func(into []uint64) []uint64 {
-		for _, r := range plan.Remote {
-			into = append(into, r.Kept(m).(uint64))
-		}
-		return into
-	}
 	if plan.Bytes <= minChunk && len(plan.Segments) <= 256 && len(plan.Remote) <= 16 {
 		var scratch [16]uint64
-		job.Finish(share.Copy(plan.Op, plan.Segments, deltas(scratch[:0])))
+		job.Finish(share.Copy(plan.Op, plan.Segments, m.appendDeltas(scratch[:0], plan)))
 		return
 	}
-	t := taskOf(job, m)
-	t.deltas = deltas(t.deltas[:0])
-	m.conn.workers.start(t)
+	m.conn.workers.start(job, m)
 }
 
-func (*mapped) copy(t *task, segs []xfer.Segment) error {
-	return share.Copy(t.job.Plan.Op, segs, t.deltas)
+func (m *mapped) Cancel(job *backend.Job) { m.conn.workers.cancel(job) }
+
+func (m *mapped) appendDeltas(deltas []uint64, plan *backend.Plan) []uint64 {
+	for _, r := range plan.Remote {
+		deltas = append(deltas, m.deltas.Value(r))
+	}
+	return deltas
 }
 
-func (*mapped) Reap() {}
+func (m *mapped) setUp(t *task, plan *backend.Plan) { t.deltas = m.appendDeltas(t.deltas[:0], plan) }
+
+func (*mapped) copy(t *task, op xfer.Op, segs []backend.Segment) error {
+	return share.Copy(op, segs, t.deltas)
+}

@@ -17,12 +17,12 @@ type crossProcess struct {
 const packBelow = 8 << 10
 
 // Applies leaves lists of small blocks to packing: the kernel pins pages for each block.
-func (x *crossProcess) Applies(plan *xfer.Plan) bool {
+func (x *crossProcess) Applies(plan *backend.Plan) bool {
 	n := uint64(len(plan.Segments))
-	return !plan.HasVRAM() && (n <= 32 || plan.Bytes >= n*packBelow)
+	return n <= 32 || plan.Bytes >= n*packBelow
 }
 
-func (*crossProcess) Describe(plan *xfer.Plan) backend.Info {
+func (*crossProcess) Describe(plan *backend.Plan) backend.Info {
 	return backend.Info{Mechanism: share.Mechanism(plan.Op), Latency: time.Microsecond, PerSegment: 150 * time.Nanosecond, GBps: 20}
 }
 
@@ -36,15 +36,17 @@ func (x *crossProcess) Start(job *backend.Job) {
 		job.Finish(x.Copy(plan.Op, plan.Segments))
 		return
 	}
-	t := taskOf(job, x)
+	x.workers.start(job, x)
+}
+
+func (x *crossProcess) Cancel(job *backend.Job) { x.workers.cancel(job) }
+
+func (*crossProcess) setUp(t *task, plan *backend.Plan) {
 	if portion := portionOf(plan); portion >= maxChunk {
 		t.chunk = min(2*tableSpan, max(tableSpan, portion&^(tableSpan-1)))
 	}
-	x.workers.start(t)
 }
 
-func (*crossProcess) Reap() {}
-
-func (x *crossProcess) copy(t *task, segs []xfer.Segment) error {
-	return x.CopyMany(t.job.Plan.Op, segs)
+func (x *crossProcess) copy(_ *task, op xfer.Op, segs []backend.Segment) error {
+	return x.CopyMany(op, segs)
 }

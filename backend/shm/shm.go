@@ -11,8 +11,8 @@ import (
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/relay"
 	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/internal/resources"
 	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // Name selects this backend in Config.Backends.
@@ -25,15 +25,20 @@ const (
 	partGuard
 )
 
-// New makes the backend.
-func New(host *backend.Host) backend.Backend {
-	s := &shm{host: host}
-	s.workers.more.L = &s.workers.mu
-	return s
+// Driver describes the backend.
+func Driver(host *resources.Host) backend.Driver {
+	return backend.Driver{
+		Name: Name, Serves: backend.Pairs(memreg.DRAM, memreg.VRAM), OneHost: true,
+		Open: func(backend.Env) (backend.Backend, error) {
+			s := &shm{host: host}
+			s.workers.more.L = &s.workers.queue
+			return s, nil
+		},
+	}
 }
 
 type shm struct {
-	host    *backend.Host
+	host    *resources.Host
 	workers workers
 }
 
@@ -41,7 +46,7 @@ func (s *shm) Close() { s.workers.close() }
 
 func (s *shm) Connect(peer *backend.Peer) backend.Conn {
 	bulk := relay.Shape{Lanes: relay.Lanes(8), Depth: 4, Chunk: 256 << 10} // a lane's window stays in cache
-	return &conn{shm: s, peer: peer, packed: packed{relay.NewSharedRoute(s.host, peer, Name, bulk)}}
+	return &conn{shm: s, peer: peer, packed: packed{relay.NewSharedRoute(s.host, peer, bulk)}}
 }
 
 type conn struct {
@@ -51,14 +56,16 @@ type conn struct {
 	guard  share.Guard
 }
 
-func (c *conn) Routes() []backend.Route {
-	across := &crossProcess{share.Process{Peer: c.peer, Backend: Name, Part: partGuard}, &c.workers}
-	return []backend.Route{&mapped{conn: c}, across, c.packed}
+func (c *conn) Routes() []backend.Offer {
+	across := &crossProcess{share.Process{Peer: c.peer, Part: partGuard}, &c.workers}
+	return []backend.Offer{{Route: &mapped{conn: c}, Serves: hostOnly}, {Route: across, Serves: hostOnly}, {Route: c.packed}}
 }
 
-func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
+var hostOnly = backend.Pairs(memreg.DRAM)
+
+func (c *conn) Grant(r *backend.Region, part uint32) (backend.Grant, error) {
 	switch {
-	case r.Kind != memreg.DRAM:
+	case r == nil || r.Kind != memreg.DRAM:
 	case part == partAddress && c.peer.SameProcess:
 		return backend.Grant{Direct: true}, nil
 	case part == partFile:
@@ -81,9 +88,9 @@ func (c *conn) Close() {
 // packed also takes VRAM, for agents without the nvlink backend.
 type packed struct{ relay.Route }
 
-func (packed) Applies(*xfer.Plan) bool { return true }
+func (packed) Applies(*backend.Plan) bool { return true }
 
-func (packed) Describe(plan *xfer.Plan) backend.Info {
+func (packed) Describe(plan *backend.Plan) backend.Info {
 	if !plan.HasVRAM() {
 		return relay.Info("packed through shared memory", 15)
 	}

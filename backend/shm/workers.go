@@ -1,14 +1,13 @@
 package shm
 
 import (
-	"cmp"
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -18,118 +17,91 @@ const minChunk, maxChunk = 128 << 10, 1 << 20
 // maxWorkers saturates the memory of the hosts measured.
 var maxWorkers = min(runtime.GOMAXPROCS(0), 12)
 
-// copier copies a chunk on the calling thread.
+// copier is a route that the workers serve.
 type copier interface {
-	copy(t *task, segs []xfer.Segment) error
+	// setUp adjusts a new task.
+	setUp(t *task, plan *backend.Plan)
+	// copy moves a chunk on the calling thread.
+	copy(t *task, op xfer.Op, segs []backend.Segment) error
 }
 
-// task is a job that workers share. Their lock guards it.
+// task is what the workers keep for a job.
 type task struct {
-	job     *backend.Job
-	copier  copier
-	deltas  []uint64 // for mapped memory
-	cursor  xfer.Cursor
-	chunk   uint64
-	running int
-	err     error
-}
-
-func taskOf(job *backend.Job, c copier) *task {
-	t, _ := job.Scratch.(*task)
-	if t == nil {
-		t = new(task)
-		job.Scratch = t
-	}
-	t.job, t.copier, t.err, t.cursor = job, c, nil, xfer.NewCursor(job.Plan.Segments)
-	t.chunk = min(maxChunk, max(minChunk, portionOf(job.Plan)&^4095))
-	return t
+	copier copier
+	chunk  uint64
+	deltas []uint64 // for mapped memory
 }
 
 // portionOf gives each worker a few turns at a plan.
-func portionOf(plan *xfer.Plan) uint64 { return plan.Bytes / uint64(4*maxWorkers) }
+func portionOf(plan *backend.Plan) uint64 { return plan.Bytes / uint64(4*maxWorkers) }
 
-// workers copies chunks of the queued tasks in turn, so that a small request
-// does not wait for a large one. They start on first need.
+// workers copies the chunks of a queue on several threads, which start on first need.
 type workers struct {
-	mu      sync.Mutex
+	queue   sched.Queue[task] // its lock guards the rest
 	more    sync.Cond
-	queue   []*task
 	queued  atomic.Bool // lets a spinning worker stay off the lock
-	turn    int
 	started int
 	closed  bool
 	running sync.WaitGroup
 }
 
-func (w *workers) start(t *task) {
-	plan := t.job.Plan
-	wanted := min(maxWorkers, 1+max(int(plan.Bytes/t.chunk), len(plan.Segments)/share.ManySegments))
-	t.job.ExpectSoonIfShort()
-
-	w.mu.Lock()
-	defer w.mu.Unlock()
-
-	w.queue = append(w.queue, t)
+func (w *workers) start(job *backend.Job, c copier) {
+	plan := job.Plan
+	job.ExpectSoonIfShort()
+	w.queue.Lock()
+	defer w.queue.Unlock()
+	t := &w.queue.Add(job).State
+	t.copier, t.chunk = c, min(maxChunk, max(minChunk, portionOf(plan)&^4095))
+	c.setUp(t, plan)
 	w.queued.Store(true)
 	for ; w.started < maxWorkers; w.started++ {
 		w.running.Go(w.work)
 	}
-	for range wanted {
+	for range min(maxWorkers, 1+max(int(plan.Bytes/t.chunk), len(plan.Segments)/share.ManySegments)) {
 		w.more.Signal()
 	}
 }
 
+func (w *workers) cancel(job *backend.Job) {
+	w.queue.Lock()
+	defer w.queue.Unlock()
+	w.queue.Cancel(job)
+}
+
 func (w *workers) work() {
-	segs := make([]xfer.Segment, share.ManySegments)
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	segs, q := make([]backend.Segment, share.ManySegments), &w.queue
+	q.Lock()
+	defer q.Unlock()
 	for !w.closed {
-		if len(w.queue) == 0 {
+		t := q.Next()
+		if t == nil {
 			w.idle()
 			continue
 		}
-		w.turn = (w.turn + 1) % len(w.queue)
-		t := w.queue[w.turn]
-		t.err = cmp.Or(t.err, t.job.Aborted())
-		var chunk []xfer.Segment
-		if t.err == nil {
-			chunk, _ = t.cursor.Next(segs, t.chunk)
-		}
-		if t.err != nil || t.cursor.Left() == 0 {
-			t.cursor = xfer.Cursor{}
-			w.queue = slices.Delete(w.queue, w.turn, w.turn+1)
-			w.queued.Store(len(w.queue) > 0)
-		}
-		if len(chunk) > 0 {
-			t.running++
-			w.mu.Unlock()
-			err := t.copier.copy(t, chunk)
-			w.mu.Lock()
-			t.running--
-			t.err = cmp.Or(t.err, err)
-		}
-		if t.running == 0 && t.cursor.Left() == 0 {
-			job, err := t.job, t.err
-			w.mu.Unlock()
-			job.Finish(err)
-			w.mu.Lock()
-		}
+		chunk, _ := t.Next(segs, t.State.chunk)
+		q.Issue(t)
+		q.Unlock()
+		err := t.State.copier.copy(&t.State, t.Job.Plan.Op, chunk)
+		q.Lock()
+		q.Settle(t, err)
 	}
 }
 
+// idle is called, and returns, with the lock held.
 func (w *workers) idle() {
-	w.mu.Unlock()
+	w.queued.Store(false)
+	w.queue.Unlock()
 	spin.Until(spin.Brief, w.queued.Load)
-	w.mu.Lock()
-	if len(w.queue) == 0 && !w.closed {
+	w.queue.Lock()
+	if w.queue.Waiting() == 0 && !w.closed {
 		w.more.Wait()
 	}
 }
 
 func (w *workers) close() {
-	w.mu.Lock()
+	w.queue.Lock()
 	w.closed = true
 	w.more.Broadcast()
-	w.mu.Unlock()
+	w.queue.Unlock()
 	w.running.Wait()
 }

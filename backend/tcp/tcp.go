@@ -9,28 +9,33 @@ package tcp
 import (
 	"context"
 	"errors"
+	"net"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/relay"
-	"github.com/ferryxfer/ferry/backend/internal/staging"
-	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/resources"
+	"github.com/ferryxfer/ferry/internal/staging"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // Name selects this backend in Config.Backends.
 const Name = "tcp"
 
-// New makes the backend.
-func New(host *backend.Host) backend.Backend { return tcp{host} }
+// Driver describes the backend.
+func Driver(host *resources.Host) backend.Driver {
+	return backend.Driver{
+		Name: Name, Serves: backend.Pairs(memreg.DRAM, memreg.VRAM),
+		Open: func(backend.Env) (backend.Backend, error) { return tcp{host}, nil },
+	}
+}
 
-type tcp struct{ host *backend.Host }
+type tcp struct{ host *resources.Host }
 
 func (tcp) Close() {}
 
 func (t tcp) Connect(peer *backend.Peer) backend.Conn {
-	c := &conn{host: t.host, peer: peer}
+	c := &conn{host: t.host, peer: peer, quota: t.host.Staging.NewQuota()}
 	bulk := relay.Shape{Lanes: relay.Lanes(16), Depth: 4, Chunk: staging.BufferSize, Cut: cut}
 	if peer.Plaintext {
 		bulk.Lanes = relay.Lanes(8)
@@ -40,7 +45,7 @@ func (t tcp) Connect(peer *backend.Peer) backend.Conn {
 }
 
 // cut keeps a chunk in cache between its copies, unless a GPU needs longer ones to pay for its launches.
-func cut(plan *xfer.Plan) uint64 {
+func cut(plan *backend.Plan) uint64 {
 	if plan.HasVRAM() {
 		return staging.BufferSize
 	}
@@ -50,15 +55,16 @@ func cut(plan *xfer.Plan) uint64 {
 // conn is its own only route.
 type conn struct {
 	relay.Route
-	host *backend.Host
-	peer *backend.Peer
+	host  *resources.Host
+	peer  *backend.Peer
+	quota *staging.Quota
 }
 
-func (c *conn) Routes() []backend.Route { return []backend.Route{c} }
+func (c *conn) Routes() []backend.Offer { return []backend.Offer{{Route: c}} }
 
-func (*conn) Applies(*xfer.Plan) bool { return true }
+func (*conn) Applies(*backend.Plan) bool { return true }
 
-func (c *conn) Describe(plan *xfer.Plan) backend.Info {
+func (c *conn) Describe(plan *backend.Plan) backend.Info {
 	info := relay.Info("TLS streams", 6)
 	if c.peer.Plaintext {
 		info = relay.Info("plaintext streams", 10)
@@ -69,10 +75,10 @@ func (c *conn) Describe(plan *xfer.Plan) backend.Info {
 	return info
 }
 
-func (c *conn) open(ctx context.Context, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
+func (c *conn) open(ctx context.Context, shape relay.Shape) (net.Conn, relay.Carrier, error) {
 	lane := &backend.Lane{TCP: true, Spec: wire.Marshal(&shape)}
-	_, err := c.peer.Control.OpenLane(ctx, Name, lane)
-	return lane.Conn, &relay.Stream{Pool: c.host.Staging}, err
+	_, err := c.peer.Control.OpenLane(ctx, lane)
+	return lane.Conn, &relay.Stream{Quota: c.quota}, err
 }
 
 func (c *conn) Accept(lane *backend.Lane) (reply []byte, serve func(), err error) {
@@ -81,10 +87,10 @@ func (c *conn) Accept(lane *backend.Lane) (reply []byte, serve func(), err error
 		return nil, nil, err
 	}
 	return nil, func() {
-		relay.Serve(c.host, c.peer, lane.Conn, shape, &relay.Stream{Pool: c.host.Staging})
+		relay.Serve(c.host, c.peer, lane.Conn, shape, &relay.Stream{Quota: c.quota})
 	}, shape.Check(staging.BufferSize)
 }
 
-func (*conn) Grant(*memreg.Region, uint32) (backend.Grant, error) {
+func (*conn) Grant(*backend.Region, uint32) (backend.Grant, error) {
 	return backend.Grant{}, errors.New("tcp grants no direct access")
 }

@@ -6,14 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/staging"
 	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/internal/resources"
+	"github.com/ferryxfer/ferry/internal/staging"
 	"github.com/ferryxfer/ferry/internal/topo"
 	"github.com/ferryxfer/ferry/internal/ucp"
 	"github.com/ferryxfer/ferry/internal/wire"
@@ -23,42 +23,52 @@ import (
 // Version loads UCX and returns its version.
 func Version() (string, error) { return ucp.Load() }
 
-// New makes the backend. UCX starts when a transfer first needs it.
-func New(host *backend.Host) backend.Backend { return &ucx{host: host} }
-
-type ucx struct {
-	host *backend.Host
-
-	once    sync.Once
-	context *ucp.Context
-	err     error
-	// probe is a page that an initiator reads, to prove an endpoint before it trusts it.
-	probe *memreg.Region
+func open(host *resources.Host, emulated bool) (backend.Backend, error) {
+	return &ucx{host: host, loopback: emulated}, nil
 }
 
-func (u *ucx) start() error {
-	u.once.Do(func() {
+type ucx struct {
+	host       *resources.Host
+	loopback   bool // UCX's TCP stands in for RDMA
+	registered backend.Cache[*registration]
+
+	mu      sync.Mutex // held while UCX starts
+	context *ucp.Context
+	// probe is a page that an initiator reads, to prove an endpoint before it trusts it.
+	probe *backend.Region
+}
+
+// start starts UCX, unless that has been done. After a failure it can be called again.
+func (u *ucx) start() (err error) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.context == nil {
 		nics := topo.NICs(sysfs)
-		if len(nics) > 0 && !canLock(minLocked) {
-			if u.err = CheckLockLimit(); u.err != nil {
-				return
+		if !u.loopback && !canLock(minLocked) {
+			if err := CheckLockLimit(); err != nil {
+				return err
 			}
 		}
 		nearest := topo.Nearest(sysfs, nics, u.host.GPUs.PCIAddresses())
 		version, _ := Version() // NewContext fails in the same way
-		if u.context, u.err = ucp.NewContext(settings(version, slices.Contains(u.host.Named, Name), nics, nearest, os.Getenv)); u.err != nil {
-			return
+		started, err := ucp.NewContext(settings(version, u.loopback, nearest, os.Getenv))
+		if err != nil {
+			return err
 		}
-		if u.probe, u.err = staging.NewBuffer(4096); u.err == nil {
-			_, u.err = u.register(u.probe)
+		u.context = started
+	}
+	if u.probe == nil {
+		if u.probe, err = staging.NewBuffer(4096); err != nil {
+			return err
 		}
-	})
-	return u.err
+	}
+	_, err = u.register(u.probe)
+	return err
 }
 
 func (u *ucx) Close() {
 	if u.probe != nil {
-		u.probe.Forget()
+		u.probe.Release()
 	}
 	if u.context != nil {
 		u.context.Close()
@@ -71,30 +81,19 @@ type registration struct {
 	key []byte
 }
 
-// registered returns what register kept, or neither if it has not been called.
-func (u *ucx) registered(r *memreg.Region) (*registration, error) {
-	switch kept := r.Kept(u).(type) {
-	case *registration:
-		return kept, nil
-	case error:
-		return nil, kept
+// register makes r known to the NICs until it is released.
+func (u *ucx) register(r *backend.Region) (*registration, error) {
+	if reg, _ := u.registered.Get(r); reg != nil {
+		return reg, nil
 	}
-	return nil, nil
+	reg, err := u.mapRegion(r)
+	if err := u.registered.Put(r, reg, func() { u.context.Unmap(reg.mem) }, err); err != nil {
+		return nil, err
+	}
+	return u.registered.Value(r), nil
 }
 
-// register makes r known to the NICs until it is forgotten.
-func (u *ucx) register(r *memreg.Region) (*registration, error) {
-	if r.Kept(u) == nil {
-		if reg, err := u.mapRegion(r); err != nil {
-			r.Keep(u, err, nil)
-		} else {
-			r.Keep(u, reg, func() { u.context.Unmap(reg.mem) })
-		}
-	}
-	return u.registered(r)
-}
-
-func (u *ucx) mapRegion(r *memreg.Region) (reg *registration, err error) {
+func (u *ucx) mapRegion(r *backend.Region) (reg *registration, err error) {
 	reg = new(registration)
 	if r.Kind == memreg.DRAM {
 		reg.mem, reg.key, err = u.context.Map(r.Addr, r.Len, false)
@@ -144,6 +143,9 @@ func withLockLimit(err error) error {
 
 func (u *ucx) Connect(peer *backend.Peer) backend.Conn {
 	c := &conn{ucx: u, peer: peer}
+	if u.loopback && !peer.SameHost {
+		c.off = backend.Expected("with no RDMA device in use, UCX runs only on loopback")
+	}
 	c.packed = newPacked(c)
 	return c
 }
@@ -154,20 +156,22 @@ type conn struct {
 	*ucx
 	peer   *backend.Peer
 	packed *packed
-	out    dialer // to the peer's memory
+	out    dialer                 // to the peer's memory
+	keys   backend.Cache[ucp.Key] // of its regions, for that worker
+	off    error                  // why UCX cannot reach this peer at all
 
 	mu sync.Mutex
 	in *worker // for the peer to connect to
 }
 
-func (c *conn) Routes() []backend.Route {
-	return []backend.Route{&direct{c, false}, c.packed, &direct{c, true}}
+func (c *conn) Routes() []backend.Offer {
+	return []backend.Offer{{Route: &direct{c, false}}, {Route: c.packed}, {Route: &direct{c, true}}}
 }
 
 // What a peer can ask for.
 const (
 	partKey    = iota
-	partWorker // a site, which has nothing to do with the region
+	partWorker // a site, which belongs to no region
 )
 
 // site is memory, and the worker through which it is reached.
@@ -177,7 +181,7 @@ type site struct {
 	Key    []byte `msgpack:"key"`
 }
 
-func (c *conn) site(w *worker, r *memreg.Region) ([]byte, error) {
+func (c *conn) site(w *worker, r *backend.Region) ([]byte, error) {
 	reg, err := c.register(r)
 	if err != nil {
 		return nil, err
@@ -188,18 +192,20 @@ func (c *conn) site(w *worker, r *memreg.Region) ([]byte, error) {
 func (c *conn) listener() (w *worker, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.in == nil {
+	if c.off != nil {
+		return nil, c.off
+	} else if c.in == nil {
 		c.in, err = c.newWorker()
 	}
 	return c.in, err
 }
 
-func (c *conn) Grant(r *memreg.Region, part uint32) (backend.Grant, error) {
+func (c *conn) Grant(r *backend.Region, part uint32) (backend.Grant, error) {
 	w, err := c.listener()
 	if err != nil {
 		return backend.Grant{}, err
 	}
-	if part == partWorker {
+	if part == partWorker || r == nil {
 		data, err := c.site(w, c.probe)
 		return backend.Grant{Data: data}, err
 	}

@@ -5,6 +5,7 @@ package ucx
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -13,72 +14,105 @@ import (
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/ucp"
 	"github.com/ferryxfer/ferry/internal/wire"
-	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 // dialer connects to the peer's worker once for a link, however many requests
-// are waiting. A failure stands until the link ends, and the next backend takes over.
+// are waiting. After a failure the next backend takes over, and later attempts
+// run in the background, since one can take seconds.
 type dialer struct {
-	once   sync.Once
-	done   chan struct{}
 	result atomic.Pointer[dialed]
+
+	mu      sync.Mutex
+	attempt chan struct{} // closed when the one under way ends
+	running sync.WaitGroup
 }
 
 type dialed struct {
 	worker *worker
 	err    error
+	retry  backend.Backoff
 }
 
-// check returns the worker, the reason why there is none, or ErrUnprepared.
-func (d *dialer) check() (*worker, error) {
+// worker returns the connected worker, or nil.
+func (d *dialer) worker() *worker {
 	if r := d.result.Load(); r != nil {
-		return r.worker, r.err
+		return r.worker
 	}
-	return nil, backend.ErrUnprepared
+	return nil
 }
 
-// dial asks about the region only because an ask needs one.
-func (c *conn) dial(ctx context.Context, about *memreg.Region) (*worker, error) {
-	d := &c.out
-	if d.result.Load() == nil {
-		var grant []byte
-		refusal := c.start()
-		if refusal == nil {
-			if err := c.peer.Control.Ask(ctx, Name, []backend.Ask{{Region: about, Part: partWorker}}, func(_ int, g backend.Grant, err error) {
-				if grant = g.Data; err != nil {
-					refusal = fmt.Errorf("at the peer: %w", err)
-				}
-			}); err != nil {
-				return nil, err
-			}
-		}
-		d.once.Do(func() {
-			d.done = make(chan struct{})
-			go func() {
-				defer close(d.done)
-				result := &dialed{err: refusal}
-				if refusal == nil {
-					result.worker, result.err = c.connect(grant)
-				}
-				d.result.Store(result)
-			}()
-		})
+// dialed returns the worker, the reason why there is none, or ErrUnprepared.
+func (c *conn) dialed() (*worker, error) {
+	r := c.out.result.Load()
+	switch {
+	case c.off != nil:
+		return nil, c.off
+	case r == nil:
+		return nil, backend.ErrUnprepared
+	case r.err != nil && errors.Is(r.retry.Err(), backend.ErrUnprepared):
+		c.startDial(r)
+	}
+	return r.worker, r.err
+}
+
+// dial is dialed, after waiting for the first attempt.
+func (c *conn) dial(ctx context.Context) (*worker, error) {
+	if attempt := c.startDial(nil); attempt != nil {
 		select {
-		case <-d.done:
+		case <-attempt:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
 	}
-	return d.check()
+	r := c.out.result.Load()
+	return r.worker, r.err
+}
+
+// startDial returns the attempt that follows last, or nil if that one has ended.
+func (c *conn) startDial(last *dialed) <-chan struct{} {
+	d := &c.out
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.result.Load() != last {
+		return nil
+	} else if d.attempt == nil {
+		d.attempt = make(chan struct{})
+		d.running.Go(func() {
+			result := new(dialed)
+			if result.worker, result.err = c.connectToPeer(); result.err != nil {
+				result.retry = cmp.Or(last, result).retry.Next(result.err)
+			}
+			d.mu.Lock()
+			defer d.mu.Unlock()
+			d.result.Store(result)
+			close(d.attempt)
+			d.attempt = nil
+		})
+	}
+	return d.attempt
+}
+
+func (c *conn) connectToPeer() (*worker, error) {
+	if err := c.start(); err != nil {
+		return nil, err
+	}
+	var grant []byte
+	var refusal error
+	err := c.peer.Control.RequestGrants(c.peer.Context, []backend.GrantRequest{{Part: partWorker}}, func(_ int, g backend.Grant, err error) {
+		if grant = g.Data; err != nil {
+			refusal = fmt.Errorf("at the peer: %w", err)
+		}
+	})
+	if err = cmp.Or(err, refusal); err != nil {
+		return nil, err
+	}
+	return c.connect(grant)
 }
 
 func (d *dialer) close() {
-	if d.done == nil {
-		return
-	}
-	<-d.done
-	if w, _ := d.check(); w != nil {
+	d.running.Wait()
+	if w := d.worker(); w != nil {
 		w.close()
 	}
 }
@@ -114,7 +148,7 @@ func (c *conn) prove(w *worker, s *site) error {
 	ctx, cancel := context.WithTimeoutCause(c.peer.Context, limit, fmt.Errorf("no answer in %v", limit))
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { w.fail(context.Cause(ctx)) })()
-	scratch, _ := c.registered(c.probe)
+	scratch := c.registered.Value(c.probe)
 	if err := new(copier).copy(w, xfer.Read, ucp.Op{Local: c.probe.Addr + 2048, Remote: s.Addr, Len: 8, Mem: scratch.mem, Key: key}); err != nil {
 		return err
 	}

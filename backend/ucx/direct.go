@@ -28,9 +28,9 @@ const (
 	packBelowEmulated = 128 << 10
 )
 
-func (d *direct) Applies(plan *xfer.Plan) bool {
+func (d *direct) Applies(plan *backend.Plan) bool {
 	n, below := uint64(len(plan.Segments)), uint64(packBelowRDMA)
-	if w, _ := d.conn.out.check(); w != nil && w.emulated {
+	if w := d.conn.out.worker(); w != nil && w.emulated {
 		below = packBelowEmulated
 	}
 	return d.lastResort == (n >= 16 && plan.Bytes < n*below)
@@ -38,45 +38,42 @@ func (d *direct) Applies(plan *xfer.Plan) bool {
 
 const errEmulatedVRAM = backend.Expected("UCX's TCP cannot reach VRAM")
 
-func (d *direct) Check(plan *xfer.Plan) error {
-	w, err := d.conn.out.check()
+func (d *direct) Check(plan *backend.Plan) error {
+	w, err := d.conn.dialed()
 	if err != nil {
 		return err
 	} else if w.emulated && plan.HasVRAM() {
 		return errEmulatedVRAM
 	}
-	for _, r := range plan.Local {
-		if reg, why := d.conn.registered(r); why != nil {
-			return why
-		} else if reg == nil {
-			err = backend.ErrUnprepared
-		}
+	local, remote := d.conn.registered.Check(plan.Local), d.conn.keys.Check(plan.Remote)
+	if errors.Is(local, backend.ErrUnprepared) {
+		return cmp.Or(remote, local) // a failure says more
 	}
-	return cmp.Or(backend.CheckKept(plan, w), err)
+	return cmp.Or(local, remote)
 }
 
-func (d *direct) Prepare(ctx context.Context, plan *xfer.Plan) error {
-	w, err := d.conn.dial(ctx, plan.Remote[0])
+func (d *direct) Prepare(ctx context.Context, plan *backend.Plan) error {
+	w, err := d.conn.dial(ctx)
 	if err != nil {
 		return err
 	} else if !d.Applies(plan) {
 		return backend.Expected("packing is faster for these blocks")
-	} else if err := d.Check(plan); !errors.Is(err, backend.ErrUnprepared) {
-		return err
+	} else if w.emulated && plan.HasVRAM() {
+		return errEmulatedVRAM
 	}
 	for _, r := range plan.Local {
 		if _, err := d.conn.register(r); err != nil {
 			return err
 		}
 	}
-	return d.conn.peer.AskAndKeep(ctx, Name, plan, w, partKey, func(_ *memreg.Region, g backend.Grant) (any, func(), error) {
+	return d.conn.keys.Fill(ctx, d.conn.peer.Control, plan.Remote, partKey, func(_ *backend.Region, g backend.Grant) (ucp.Key, func(), error) {
 		key, err := w.unpack(g.Data)
 		return key, func() { w.destroy(key) }, err
 	})
 }
 
-func (d *direct) Describe(plan *xfer.Plan) backend.Info {
-	w, _ := d.conn.out.check()
+func (d *direct) Describe(plan *backend.Plan) backend.Info {
+	w := d.conn.out.worker()
 	info := backend.Info{Mechanism: "put", Detail: w.detail, Latency: 5 * time.Microsecond, PerSegment: 200, GBps: 25}
 	if plan.Op == xfer.Read {
 		info.Mechanism = "get"
@@ -88,32 +85,22 @@ func (d *direct) Describe(plan *xfer.Plan) backend.Info {
 }
 
 func (d *direct) Start(job *backend.Job) {
-	t, _ := job.Scratch.(*task)
-	if t == nil {
-		t = &task{owner: job}
-		job.Scratch = t
-	}
-	plan := job.Plan
-	w, _ := d.conn.out.check()
-	t.write, t.cursor, t.gpu, t.mems, t.keys = plan.Op == xfer.Write, xfer.NewCursor(plan.Segments), nil, t.mems[:0], t.keys[:0]
-	if plan.LocalKind == memreg.VRAM {
-		t.gpu = d.conn.host.GPUs.Opened(plan.Local[0].Device)
-	}
-	for _, r := range plan.Local {
-		reg, _ := d.conn.registered(r)
-		t.mems = append(t.mems, reg.mem)
-	}
-	for _, r := range plan.Remote {
-		t.keys = append(t.keys, r.Kept(w).(ucp.Key))
-	}
+	c, plan := d.conn, job.Plan
 	small := plan.Bytes <= 16<<10 && len(plan.Segments) <= 16
 	if small {
 		job.ExpectSoon(spin.Brief)
 	}
-	w.submit(t, small)
+	c.out.worker().submit(job, small, func(t *transfer) {
+		if plan.LocalKind == memreg.VRAM {
+			t.gpu = c.host.GPUs.Opened(plan.Local[0].Device)
+		}
+		for _, r := range plan.Local {
+			t.mems = append(t.mems, c.registered.Value(r).mem)
+		}
+		for _, r := range plan.Remote {
+			t.keys = append(t.keys, c.keys.Value(r))
+		}
+	})
 }
 
-func (d *direct) Reap() {
-	w, _ := d.conn.out.check()
-	w.reap()
-}
+func (d *direct) Cancel(job *backend.Job) { d.conn.out.worker().cancel(job) }

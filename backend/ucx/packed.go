@@ -4,10 +4,11 @@ package ucx
 
 import (
 	"context"
+	"net"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/relay"
-	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/internal/ucp"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/xfer"
@@ -34,24 +35,24 @@ func newPacked(c *conn) *packed {
 	return p
 }
 
-func (*packed) Applies(*xfer.Plan) bool { return true }
+func (*packed) Applies(*backend.Plan) bool { return true }
 
-func (p *packed) Check(plan *xfer.Plan) error {
-	if _, err := p.conn.out.check(); err != nil {
+func (p *packed) Check(plan *backend.Plan) error {
+	if _, err := p.conn.dialed(); err != nil {
 		return err
 	}
 	return p.Route.Check(plan)
 }
 
-func (p *packed) Prepare(ctx context.Context, plan *xfer.Plan) error {
-	if _, err := p.conn.dial(ctx, plan.Remote[0]); err != nil {
+func (p *packed) Prepare(ctx context.Context, plan *backend.Plan) error {
+	if _, err := p.conn.dial(ctx); err != nil {
 		return err
 	}
 	return p.Route.Prepare(ctx, plan)
 }
 
-func (p *packed) Describe(plan *xfer.Plan) backend.Info {
-	w, _ := p.conn.out.check()
+func (p *packed) Describe(plan *backend.Plan) backend.Info {
+	w := p.conn.out.worker()
 	info := relay.Info("packed blocks", 15)
 	if plan.HasVRAM() {
 		info.Mechanism = "packed blocks, staged through pinned memory"
@@ -69,29 +70,29 @@ func (c *conn) newWindow(shape relay.Shape) (*relay.Window, error) {
 		return nil, err
 	}
 	if _, err := c.register(r); err != nil {
-		r.Forget()
+		r.Release()
 		return nil, err
 	}
 	return &relay.Window{Region: r, Shape: shape}, nil
 }
 
-func (p *packed) open(ctx context.Context, shape relay.Shape) (*link.Conn, relay.Carrier, error) {
+func (p *packed) open(ctx context.Context, shape relay.Shape) (net.Conn, relay.Carrier, error) {
 	c := p.conn
 	window, err := c.newWindow(shape)
 	if err != nil {
 		return nil, nil, err
 	}
-	w, _ := c.out.check()
+	w := c.out.worker()
 	spec := laneSpec{shape, w.emulated && shape.Lanes > 1}
 	lane := &backend.Lane{TCP: true, Spec: wire.Marshal(&spec)}
-	reply, err := c.peer.Control.OpenLane(ctx, Name, lane)
+	reply, err := c.peer.Control.OpenLane(ctx, lane)
 	if err != nil {
 		window.Close()
 		return nil, nil, err
 	}
 	carrier, err := c.newCarrier(window, w, spec.OwnWorker, reply)
 	if err != nil {
-		lane.Conn.Close()
+		_ = lane.Conn.Close() // nothing was sent on it
 		window.Close()
 		return nil, nil, err
 	}
@@ -115,7 +116,7 @@ func (c *conn) Accept(lane *backend.Lane) (reply []byte, serve func(), err error
 	}
 	if spec.OwnWorker {
 		if w, err = c.newWorker(); err == nil {
-			window.Region.Keep(w, true, w.close) // before the window is unmapped
+			window.Region.OnRelease(w.close) // before the window is unmapped
 		}
 	}
 	if err == nil {
@@ -143,7 +144,7 @@ func (c *conn) newCarrier(window *relay.Window, w *worker, ownWorker bool, reply
 	err := wire.Unmarshal(reply, &s)
 	if err == nil && ownWorker {
 		if w, err = c.connect(reply); err == nil {
-			window.Region.Keep(w, true, w.close)
+			window.Region.OnRelease(w.close)
 		}
 	}
 	if err != nil {
@@ -153,8 +154,8 @@ func (c *conn) newCarrier(window *relay.Window, w *worker, ownWorker bool, reply
 	if err != nil {
 		return nil, err
 	}
-	window.Region.Keep(key, true, func() { w.destroy(key) })
-	reg, _ := c.registered(window.Region)
+	window.Region.OnRelease(func() { w.destroy(key) })
+	reg := c.registered.Value(window.Region)
 	return &carrier{Window: window, worker: w, mem: reg.mem, key: key, delta: s.Addr - window.Region.Addr}, nil
 }
 
@@ -176,22 +177,14 @@ func (c *carrier) Receive(ctx context.Context, _ *relay.Pipe, p relay.Payload) (
 
 // copier makes single copies and waits for each.
 type copier struct {
-	task task
-	done chan error
-	seg  [1]xfer.Segment
+	call sched.Call
+	plan backend.Plan
+	seg  [1]backend.Segment
 }
 
-func (*copier) Aborted() error     { return nil }
-func (c *copier) Finish(err error) { c.done <- err }
-
 func (c *copier) copy(w *worker, op xfer.Op, o ucp.Op) error {
-	if c.done == nil {
-		c.done = make(chan error, 1)
-	}
-	t := &c.task
-	c.seg[0] = xfer.Segment{Local: o.Local, Remote: o.Remote, Len: o.Len}
-	t.owner, t.write, t.cursor = c, op == xfer.Write, xfer.NewCursor(c.seg[:])
-	t.mems, t.keys = append(t.mems[:0], o.Mem), append(t.keys[:0], o.Key)
-	w.submit(t, true)
-	return <-c.done
+	c.seg[0] = backend.Segment{Local: o.Local, Remote: o.Remote, Len: o.Len}
+	c.plan.Op, c.plan.Segments, c.plan.Bytes = op, c.seg[:], o.Len
+	w.submit(c.call.Job(&c.plan), true, func(t *transfer) { t.mems, t.keys = append(t.mems, o.Mem), append(t.keys, o.Key) })
+	return c.call.Wait()
 }

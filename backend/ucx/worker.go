@@ -7,11 +7,11 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
+	"github.com/ferryxfer/ferry/internal/gpu"
+	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/internal/ucp"
 	"github.com/ferryxfer/ferry/xfer"
@@ -34,43 +34,32 @@ type worker struct {
 	detail   string
 	emulated bool // UCX's TCP stands in for RDMA
 
-	watch   backend.Watch
+	stall   sched.Stall
 	unwatch func()
 	unhook  func() bool
 	done    chan struct{}
 
-	mu      sync.Mutex
-	ucp     *ucp.Worker
-	queue   []*task // those with more to post
-	turn    int
-	batches [ucp.Batches]*task
-	busy    int // batches in flight
-	moved   time.Duration
-	parked  bool
-	reaping bool
-	gpu     *gpu.Device // once VRAM has been posted, UCX may need its context
-	err     error
-	segs    [batchOps]xfer.Segment
-	ops     [batchOps]ucp.Op
+	// The queue's lock guards the rest.
+	queue    sched.Queue[transfer]
+	ucp      *ucp.Worker
+	batches  [ucp.Batches]*task
+	busy     int // batches in flight
+	moved    time.Duration
+	parked   bool
+	canceled []*task     // that wait for their batches
+	gpu      *gpu.Device // once VRAM has been posted, UCX may need its context
+	err      error
+	segs     [batchOps]backend.Segment
+	ops      [batchOps]ucp.Op
 }
 
-// task is a job, or one copy of a window. The worker's lock guards it.
-type task struct {
-	owner interface {
-		Aborted() error
-		Finish(error)
-	}
-	write  bool
-	gpu    *gpu.Device // if the local memory is VRAM
-	cursor xfer.Cursor
-	mems   []ucp.Mem // by local region
-	keys   []ucp.Key // by remote region
+type task = sched.Task[transfer]
 
-	running int
-	posted  bool // nothing more will be
-	dirty   bool // a put may not have landed
-	err     error
-	next    *task
+// transfer is what a worker keeps for a job.
+type transfer struct {
+	gpu  *gpu.Device // if the local memory is VRAM
+	mems []ucp.Mem   // by local region
+	keys []ucp.Key   // by remote region
 }
 
 func (c *conn) newWorker() (*worker, error) {
@@ -86,8 +75,7 @@ func (c *conn) newWorker() (*worker, error) {
 		w.ucp.Close()
 		return nil, err
 	}
-	w.watch.Quiet = w.quiet
-	w.unwatch = c.peer.Watch(&w.watch)
+	w.unwatch = c.peer.Control.Watch(w.tick)
 	w.unhook = context.AfterFunc(c.peer.Context, func() { w.fail(context.Cause(c.peer.Context)) })
 	go w.run()
 	return w, nil
@@ -98,15 +86,15 @@ func (w *worker) close() {
 	w.unwatch()
 	w.stop(xfer.ErrClosed, false)
 	<-w.done
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.queue.Lock()
+	defer w.queue.Unlock()
 	w.ucp.Close()
 }
 
 // locked runs f unless the worker has failed.
 func (w *worker) locked(f func() error) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.queue.Lock()
+	defer w.queue.Unlock()
 	if w.err != nil {
 		return w.err
 	}
@@ -123,8 +111,8 @@ func (w *worker) unpack(packed []byte) (key ucp.Key, err error) {
 }
 
 func (w *worker) destroy(key ucp.Key) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.queue.Lock()
+	defer w.queue.Unlock()
 	w.ucp.Destroy(key)
 }
 
@@ -135,116 +123,98 @@ func (w *worker) rouse() {
 	}
 }
 
-// submit queues t. With inline set, its first batch is posted by the caller.
-func (w *worker) submit(t *task, inline bool) {
-	t.running, t.posted, t.dirty, t.err = 0, false, false, nil
-	w.mu.Lock()
-	if err := w.err; err != nil {
-		w.mu.Unlock()
-		t.owner.Finish(xfer.Errorf(xfer.ErrPeerDown, "%w", err))
+// submit queues a job, whose transfer fill completes. With inline set, its first batch is posted by the caller.
+func (w *worker) submit(job *backend.Job, inline bool, fill func(*transfer)) {
+	w.queue.Lock()
+	defer w.queue.Unlock()
+	t := w.queue.Add(job)
+	if w.err != nil {
+		w.queue.Stop(t, xfer.Errorf(xfer.ErrPeerDown, "%w", w.err))
 		return
 	}
+	t.State = transfer{mems: t.State.mems[:0], keys: t.State.keys[:0]}
+	fill(&t.State)
 	if w.busy == 0 {
 		w.progressed()
 	}
-	w.queue, w.gpu = append(w.queue, t), cmp.Or(t.gpu, w.gpu)
-	if inline && w.gpu == nil && w.busy == 0 && len(w.queue) == 1 {
-		w.post(slices.Index(w.batches[:], nil))
+	if w.gpu = cmp.Or(t.State.gpu, w.gpu); inline && w.gpu == nil && w.busy == 0 && w.queue.Waiting() == 1 {
+		w.post(0)
 	}
 	w.rouse()
-	w.mu.Unlock()
 }
 
 func (w *worker) progressed() {
-	w.watch.Progress()
+	w.stall.Restart()
 	w.moved = spin.Now()
 }
 
-// post gives the next queued task's next batch to UCX. A write ends with a flush.
-func (w *worker) post(batch int) {
-	w.turn = (w.turn + 1) % len(w.queue)
-	t := w.queue[w.turn]
-	var segs []xfer.Segment
-	if t.err = cmp.Or(t.err, t.owner.Aborted()); t.err == nil {
-		segs, _ = t.cursor.Next(w.segs[:], batchBytes)
+// post gives UCX the next task's next batch, if there is one. A write ends with a flush, even if it is stopped.
+func (w *worker) post(batch int) bool {
+	t := w.queue.Next()
+	if t == nil {
+		return false
 	}
+	segs, _ := t.Next(w.segs[:], batchBytes)
 	for i, s := range segs {
-		w.ops[i] = ucp.Op{Local: s.Local, Remote: s.Remote, Len: s.Len, Mem: t.mems[s.L], Key: t.keys[s.R]}
+		w.ops[i] = ucp.Op{Local: s.Local, Remote: s.Remote, Len: s.Len, Mem: t.State.mems[s.L], Key: t.State.keys[s.R]}
 	}
-	if t.posted = t.err != nil || t.cursor.Left() == 0; t.posted {
-		w.queue = slices.Delete(w.queue, w.turn, w.turn+1)
-	}
-	t.dirty = t.dirty || t.write && len(segs) > 0
-	w.ucp.Post(batch, w.ops[:len(segs)], t.write, t.gpu != nil, t.posted && t.dirty)
+	write := t.Job.Plan.Op == xfer.Write
+	t.NeedsFlush, t.Unconfirmed = write, write
+	w.queue.Issue(t)
+	w.ucp.Post(batch, w.ops[:len(segs)], write, t.State.gpu != nil, write && t.Left == 0)
 	w.batches[batch] = t
-	t.running++
 	w.busy++
+	return true
 }
 
-// step does what there is to do now, and returns the tasks that have ended. With
-// arm set, it leaves the worker parked if there was nothing.
-func (w *worker) step(arm bool) (active bool, ended *task, err error) {
+// step does what there is to do now. With arm set, it leaves the worker parked if there was nothing.
+func (w *worker) step(arm bool) (active bool, err error) {
 	// Verbs raise no event for a completion that came before the arming, so the look comes after.
 	armed := arm && w.ucp.Arm()
 	active = w.ucp.Progress()
-	for i := 0; i < len(w.batches) && (w.busy > 0 || len(w.queue) > 0); i++ {
+	for i := 0; i < len(w.batches) && w.queue.Len() > 0; i++ {
 		if t := w.batches[i]; t != nil {
 			done, batchErr := w.ucp.Ended(i)
 			if !done {
 				continue
 			} else if batchErr != nil {
-				return true, ended, batchErr
+				return true, batchErr
 			}
 			active, w.batches[i] = true, nil
 			w.busy--
 			w.progressed()
-			if t.running--; t.running == 0 && t.posted {
-				t.next, ended = ended, t
+			if w.queue.Settle(t, nil); !w.queue.Has(t) {
+				t.Unconfirmed = false // its flush has completed
 			}
 		}
-		if len(w.queue) > 0 {
-			w.post(i)
-			active = true
-		}
+		active = w.post(i) || active
 	}
 	w.parked = armed && !active
-	return active, ended, w.ucp.Failure()
+	return active, w.ucp.Failure()
 }
-
-func isAborted(t *task) bool { return t != nil && t.owner.Aborted() != nil }
 
 // advance is step with its locking and its consequences.
 func (w *worker) advance(arm bool) (active, parked, failed bool) {
-	var ended *task
 	var err error
-	w.mu.Lock()
+	w.queue.Lock()
 	switch {
 	case w.err != nil:
 	case w.gpu == nil:
-		active, ended, err = w.step(arm)
+		active, err = w.step(arm)
 	default:
-		active, ended, err = w.stepOnGPU(arm)
+		active, err = w.stepOnGPU(arm)
 	}
 	parked, failed = w.parked, w.err != nil || err != nil
-	w.mu.Unlock()
-	finish(ended)
+	w.queue.Unlock()
 	if err != nil {
 		w.fail(err)
 	}
 	return active, parked, failed
 }
 
-func (w *worker) stepOnGPU(arm bool) (active bool, ended *task, err error) {
-	ctxErr := w.gpu.Driver.Within(w.gpu.Ordinal, func() { active, ended, err = w.step(arm) })
-	return active, ended, cmp.Or(ctxErr, err)
-}
-
-func finish(t *task) {
-	for t != nil {
-		next := t.next // Finish may reuse t
-		t.owner.Finish(t.err)
-		t = next
-	}
+func (w *worker) stepOnGPU(arm bool) (active bool, err error) {
+	ctxErr := w.gpu.Driver.Within(w.gpu.Ordinal, func() { active, err = w.step(arm) })
+	return active, cmp.Or(ctxErr, err)
 }
 
 // run advances the worker until it fails. Working inside the read means that the
@@ -271,34 +241,38 @@ func (w *worker) run() {
 	}
 }
 
-// reap is called when jobs have been aborted. Each ends once its batches have,
-// unless the endpoint is stuck: then only a forced close frees its memory.
-func (w *worker) reap() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.reaping || !slices.ContainsFunc(w.batches[:], isAborted) && !slices.ContainsFunc(w.queue, isAborted) {
-		return
+// cancel ends an aborted job once its batches have, unless the endpoint is
+// stuck: then only a forced close frees its memory.
+func (w *worker) cancel(job *backend.Job) {
+	w.queue.Lock()
+	defer w.queue.Unlock()
+	if t := w.queue.Cancel(job); t != nil {
+		if w.canceled = append(w.canceled, t); len(w.canceled) == 1 {
+			time.AfterFunc(abortAfter-(spin.Now()-w.moved), w.checkCanceled)
+		}
 	}
-	left := abortAfter - (spin.Now() - w.moved)
-	if left <= 0 {
-		go w.fail(errors.New("UCX was making no progress when a request had to end"))
-		return
-	}
-	w.reaping = true
-	time.AfterFunc(left, func() {
-		w.mu.Lock()
-		w.reaping = false
-		w.mu.Unlock()
-		w.reap()
-	})
 }
 
-func (w *worker) quiet(d time.Duration) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if limit := w.conn.host.Timeout; w.busy > 0 && d >= limit {
-		go w.fail(xfer.Errorf(xfer.ErrTimeout, "UCX made no progress for %v", limit))
+func (w *worker) checkCanceled() {
+	w.queue.Lock()
+	w.canceled = slices.DeleteFunc(w.canceled, func(t *task) bool { return !w.queue.Has(t) })
+	waiting, left := len(w.canceled) > 0, abortAfter-(spin.Now()-w.moved)
+	w.queue.Unlock()
+	if waiting && left <= 0 {
+		w.fail(errors.New("UCX was making no progress when a request had to end"))
+	} else if waiting {
+		time.AfterFunc(left, w.checkCanceled)
 	}
+}
+
+// tick never reports that bytes have moved: a NIC serves them even if the peer's process is stopped.
+func (w *worker) tick(beat backend.Heartbeat) bool {
+	w.queue.Lock()
+	defer w.queue.Unlock()
+	if quiet, _ := w.stall.Tick(beat); w.busy > 0 && quiet >= w.conn.host.Timeout {
+		go w.fail(xfer.Errorf(xfer.ErrTimeout, "UCX made no progress for %v", w.conn.host.Timeout))
+	}
+	return false
 }
 
 // fail closes the endpoint by force and ends every task.
@@ -308,31 +282,20 @@ func (w *worker) quiet(d time.Duration) {
 func (w *worker) fail(cause error) { w.stop(cause, true) }
 
 func (w *worker) stop(cause error, breakLink bool) {
-	w.mu.Lock()
+	w.queue.Lock()
+	defer w.queue.Unlock()
 	if w.err != nil {
-		w.mu.Unlock()
 		return
 	}
 	w.err = cause
 	w.ucp.Signal()
 	w.ucp.Abort()
-	if breakLink && w.proven {
-		w.conn.peer.Control.Break(cause)
+	if w.proven {
+		if breakLink {
+			w.conn.peer.Control.Break(cause)
+		}
+		cause = xfer.Errorf(xfer.ErrPeerDown, "%w", cause)
 	}
-	var ended *task
-	for _, t := range slices.Concat(w.queue, w.batches[:]) {
-		if t == nil || t.running < 0 {
-			continue
-		}
-		if t.running, t.err = -1, cause; w.proven {
-			t.err = xfer.Errorf(xfer.ErrPeerDown, "%w", cause)
-		}
-		if t.dirty {
-			t.err = xfer.Errorf(t.err, "%w", xfer.ErrUnconfirmed)
-		}
-		t.next, ended = ended, t
-	}
-	w.queue, w.batches, w.busy = nil, [ucp.Batches]*task{}, 0
-	w.mu.Unlock()
-	finish(ended)
+	w.queue.FailAll(cause)
+	w.batches, w.busy = [ucp.Batches]*task{}, 0
 }

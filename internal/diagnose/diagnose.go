@@ -112,7 +112,7 @@ func (h *Host) surveyRDMA(b *Backend) {
 		why, fix, _ := strings.Cut(err.Error(), ": install")
 		b.problem(true, why, "install"+fix)
 	}
-	if err := ucx.Probe(false); err != nil {
+	if err := ucx.CheckDevices(); err != nil {
 		b.problem(true, err, "hosts are joined by tcp instead; if there is a card, see ibv_devinfo")
 		return
 	}

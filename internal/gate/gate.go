@@ -2,15 +2,16 @@
 // ones away and wait for the rest to leave.
 package gate
 
-import (
-	"sync/atomic"
-	"time"
-)
+import "sync/atomic"
 
 const closed = 1 << 62
 
-// Gate is one word, since every region has one. Its zero value is open.
-type Gate struct{ state atomic.Int64 }
+// Gate takes no lock, since every transfer passes several. Its zero value is open.
+type Gate struct {
+	state atomic.Int64 // the number of users, plus the closed bit
+	// empty is made by Shut. Whoever takes it out again closes it.
+	empty atomic.Pointer[chan struct{}]
+}
 
 // Enter admits a user, who must call Leave. It reports false once the gate is closed.
 func (g *Gate) Enter() bool {
@@ -26,7 +27,17 @@ func (g *Gate) Enter() bool {
 }
 
 // Leave ends one successful Enter.
-func (g *Gate) Leave() { g.state.Add(-1) }
+func (g *Gate) Leave() {
+	if g.state.Add(-1) == closed {
+		g.wake()
+	}
+}
+
+func (g *Gate) wake() {
+	if empty := g.empty.Swap(nil); empty != nil {
+		close(*empty)
+	}
+}
 
 // Close makes every later Enter fail.
 func (g *Gate) Close() { g.state.Or(closed) }
@@ -37,11 +48,31 @@ func (g *Gate) Closed() bool { return g.state.Load()&closed != 0 }
 // Occupied reports whether somebody is inside.
 func (g *Gate) Occupied() bool { return g.state.Load()&^closed != 0 }
 
-// Shut closes the gate and waits until nobody is inside. It polls, which keeps
-// Leave to one instruction on the transfer path.
+// Shut closes the gate and waits until nobody is inside.
 func (g *Gate) Shut() {
-	g.Close()
-	for nap := 20 * time.Microsecond; g.Occupied(); nap = min(2*nap, 20*time.Millisecond) {
-		time.Sleep(nap)
+	for g.Close(); g.Occupied(); {
+		empty := g.empty.Load()
+		if empty == nil {
+			if empty = new(make(chan struct{})); !g.empty.CompareAndSwap(nil, empty) {
+				continue
+			}
+		}
+		if !g.Occupied() { // the last user left before the channel was there
+			g.wake()
+		}
+		<-*empty
 	}
+}
+
+// Go runs f in a goroutine that counts as a user. It reports false, and does not
+// run f, once the gate is closed.
+func (g *Gate) Go(f func()) bool {
+	if !g.Enter() {
+		return false
+	}
+	go func() {
+		defer g.Leave()
+		f()
+	}()
+	return true
 }

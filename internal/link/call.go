@@ -7,9 +7,6 @@ import (
 	"sync"
 )
 
-// Methods is the number of methods that a link can carry.
-const Methods = 6
-
 // maxCalls bounds the unanswered calls of each method. Methods do not share
 // the bound, because a call of one may be waiting for a call of another.
 const maxCalls = 16
@@ -18,8 +15,8 @@ type calls struct {
 	mu      sync.Mutex
 	last    uint64
 	pending map[uint64]*call
-	slots   [Methods]chan struct{}
-	serving [Methods]int
+	slots   map[uint8]chan struct{}
+	serving [256]uint8
 }
 
 type call struct {
@@ -33,15 +30,17 @@ func (l *Link) Call(ctx context.Context, f Frame) (Frame, error) {
 	c := &l.calls
 	c.mu.Lock()
 	if c.pending == nil {
-		c.pending = map[uint64]*call{}
-		for i := range c.slots {
-			c.slots[i] = make(chan struct{}, maxCalls)
-		}
+		c.pending, c.slots = map[uint64]*call{}, map[uint8]chan struct{}{}
+	}
+	slot := c.slots[f.Method]
+	if slot == nil {
+		slot = make(chan struct{}, maxCalls)
+		c.slots[f.Method] = slot
 	}
 	c.mu.Unlock()
 
 	me := &call{method: f.Method, reply: make(chan Frame, 1)}
-	for slot := c.slots[f.Method]; ; {
+	for {
 		var err error
 		select {
 		case slot <- struct{}{}:
@@ -93,9 +92,9 @@ func (l *Link) serve(f Frame) error {
 	c := &l.calls
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if f.Method >= Methods || c.serving[f.Method] == maxCalls {
+	if c.serving[f.Method] == maxCalls {
 		CloseFiles(f.Files...)
-		return errors.New("an unknown call, or too many at once")
+		return errors.New("too many calls at once")
 	}
 	c.serving[f.Method]++
 	f.Body = bytes.Clone(f.Body)

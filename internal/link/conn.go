@@ -13,23 +13,36 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/ferryxfer/ferry/internal/wire"
 )
 
-// Conn is an authenticated connection that is yet to become a control link or a data lane.
+// Conn is an authenticated connection: a control link, a data lane, or a
+// connection that is yet to become one. It is a net.Conn, with any encryption applied.
 type Conn struct {
-	Sock net.Conn
-	Peer ID
+	net.Conn // the socket
+	Peer     ID
+	// Local means that both ends are on one host, so a connection that ends without a goodbye shows a death.
+	Local bool
 
 	tls   *tls.Conn // nil when not encrypted
 	under transport
+	last  traffic // as Advanced last saw it
 }
 
-// newConn wraps a socket that needs no handshake, having come over a control link.
-func newConn(sock net.Conn) *Conn {
-	return &Conn{Sock: sock, under: transport{Conn: sock, r: &recordReader{r: sock}, w: sock}}
+// Adopt wraps a socket that needs no handshake, such as one that came over a control link.
+func Adopt(sock net.Conn) *Conn {
+	_, local := sock.(*net.UnixConn)
+	return &Conn{Conn: sock, Local: local, under: transport{Conn: sock, r: &recordReader{r: sock}, w: sock}}
 }
+
+func (c *Conn) stream() io.ReadWriter {
+	if c.tls != nil {
+		return c.tls
+	}
+	return c.Conn
+}
+
+func (c *Conn) Read(p []byte) (int, error)  { return c.stream().Read(p) }
+func (c *Conn) Write(p []byte) (int, error) { return c.stream().Write(p) }
 
 // transport is what TLS runs on. Its two directions can be replaced.
 type transport struct {
@@ -69,48 +82,37 @@ func (r *recordReader) Read(p []byte) (int, error) {
 
 // During runs the blocking step f. If it fails, or ctx ends first, the socket is closed.
 func (c *Conn) During(ctx context.Context, f func() error) error {
-	stop := context.AfterFunc(ctx, c.Close)
+	stop := context.AfterFunc(ctx, c.Drop)
 	err := f()
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		c.Close()
+		c.Drop()
 	}
 	return err
 }
 
-// Close closes the socket, which ends any read or write on it.
-func (c *Conn) Close() {
-	_ = c.Sock.Close() // often closed already
+// Drop closes the socket, which ends any read or write on it.
+func (c *Conn) Drop() {
+	_ = c.Close() // often closed already
 }
 
-const maxGreeting = 64 << 10
-
-// Send writes one handshake message.
-func (c *Conn) Send(v any) error {
-	body := wire.Marshal(v)
-	_, err := c.tls.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...))
+// Send writes one message behind its length, on a connection that is not yet a link or a lane.
+func (c *Conn) Send(body []byte) error {
+	_, err := c.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...))
 	return err
 }
 
-// Receive reads one handshake message.
-func (c *Conn) Receive(v any) error { return c.ReceiveUpTo(maxGreeting, v) }
-
-// ReceiveUpTo reads a message that may be longer.
-func (c *Conn) ReceiveUpTo(limit uint32, v any) error {
+// Receive reads what Send wrote, if it has at most limit bytes.
+func (c *Conn) Receive(limit uint32) ([]byte, error) {
 	var n uint32
-	if err := binary.Read(c.tls, binary.LittleEndian, &n); err != nil {
-		return err
+	if err := binary.Read(c, binary.LittleEndian, &n); err != nil {
+		return nil, err
+	} else if n > limit {
+		return nil, fmt.Errorf("a handshake message of %d bytes", n)
 	}
-	if n > limit {
-		return fmt.Errorf("a handshake message of %d bytes", n)
-	}
-	body, err := readBody(c.tls, nil, int(n))
-	if err != nil {
-		return err
-	}
-	return wire.Unmarshal(body, v)
+	return readBody(c, nil, int(n))
 }
 
 // readBody reads n bytes into buf, or into memory that grows as they arrive:
@@ -131,7 +133,7 @@ func (c *Conn) DropTLS() { c.tls = nil }
 // Encrypted reports whether the connection still runs TLS.
 func (c *Conn) Encrypted() bool { return c.tls != nil }
 
-// Layer puts r and w, which must read and write Sock, beneath any encryption,
+// Layer puts r and w, which must read and write the socket, beneath any encryption,
 // and returns the ends to use from now on.
 func (c *Conn) Layer(r io.Reader, w io.Writer) (io.Reader, io.Writer) {
 	if c.tls == nil {
@@ -141,16 +143,21 @@ func (c *Conn) Layer(r io.Reader, w io.Writer) (io.Reader, io.Writer) {
 	return c.tls, c.tls
 }
 
-// Raw gives system-call access to the socket.
-func (c *Conn) Raw() syscall.RawConn {
-	raw, _ := c.Sock.(syscall.Conn).SyscallConn() // fails only for a nil connection
+// raw gives system-call access to the socket. It is nil for a connection that is not one.
+func (c *Conn) raw() (raw syscall.RawConn) {
+	if sock, ok := c.Conn.(syscall.Conn); ok {
+		raw, _ = sock.SyscallConn() // fails only for a nil connection
+	}
 	return raw
 }
 
 // Credentials returns the user and the process at the far end of a Unix socket,
 // as this process's namespaces number them. A PID of 0 is not visible from here.
 func (c *Conn) Credentials() (cred *unix.Ucred, err error) {
-	if cerr := c.Raw().Control(func(fd uintptr) {
+	if _, ok := c.Conn.(*net.UnixConn); !ok {
+		return nil, errors.New("not a Unix socket")
+	}
+	if cerr := c.raw().Control(func(fd uintptr) {
 		cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
 	}); cerr != nil {
 		return nil, cerr
@@ -179,7 +186,7 @@ func FileConn(f *os.File) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newConn(sock), nil
+	return Adopt(sock), nil
 }
 
 // Dup returns a copy of f to send.

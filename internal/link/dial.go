@@ -5,33 +5,41 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"time"
 )
 
 // Target is an agent to dial.
 type Target struct {
+	Name  string
 	ID    ID
 	Token Token
+	// SameHost means that it runs on our kernel, so its Socket is worth trying.
+	SameHost bool
+	Socket   string   // a Unix socket, or empty
+	Addrs    []string // TCP addresses, likeliest first
+
+	worked atomic.Pointer[string] // the latest of Addrs that did
 }
 
 // Dial connects and authenticates.
-func (id *Identity) Dial(ctx context.Context, network, addr string, t Target) (*Conn, error) {
+func (id *Identity) Dial(ctx context.Context, network, addr string, t *Target) (*Conn, error) {
 	dialer := net.Dialer{KeepAlive: -1} // the control link has heartbeats
 	sock, err := dialer.DialContext(ctx, network, addr)
 	if err != nil {
 		return nil, err
 	}
-	c, err := id.Client(ctx, sock, t.ID, t.Token)
+	c, err := id.client(ctx, sock, t)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", addr, err)
 	}
 	return c, nil
 }
 
-// dialErrors holds the failure of each address that DialAny tried, likeliest first.
+// dialErrors holds the failure of each address that dialAny tried, likeliest first.
 type dialErrors []error
 
 func (e dialErrors) Unwrap() []error { return e }
@@ -48,10 +56,10 @@ func (e dialErrors) Error() string {
 	return strings.Join(parts, "; ")
 }
 
-// DialAny returns the first of the TCP addresses to authenticate. It tries them
+// dialAny returns the first of the TCP addresses to authenticate. It tries them
 // in order, in waves that grow fourfold, so that a host with hundreds of
 // unreachable addresses costs a tenth of a second rather than a timeout each.
-func (id *Identity) DialAny(ctx context.Context, addrs []string, t Target) (*Conn, error) {
+func (id *Identity) dialAny(ctx context.Context, addrs []string, t *Target) (*Conn, error) {
 	if len(addrs) == 0 {
 		return nil, errors.New("it advertises no TCP address")
 	}
@@ -66,7 +74,9 @@ func (id *Identity) DialAny(ctx context.Context, addrs []string, t Target) (*Con
 			for end := min(started+wave, len(addrs)); started < end; started++ {
 				go func(i int) {
 					var c *Conn
-					c, errs[i] = id.Dial(ctx, "tcp", addrs[i], t)
+					if c, errs[i] = id.Dial(ctx, "tcp", addrs[i], t); c != nil {
+						t.worked.Store(&addrs[i])
+					}
 					results <- c
 				}(started)
 			}
@@ -77,7 +87,7 @@ func (id *Identity) DialAny(ctx context.Context, addrs []string, t Target) (*Con
 		case c := <-results:
 			ended++
 			if c != nil && winner != nil {
-				c.Close()
+				c.Drop()
 			} else if c != nil {
 				winner = c
 				cancel()
@@ -90,34 +100,15 @@ func (id *Identity) DialAny(ctx context.Context, addrs []string, t Target) (*Con
 	return winner, nil
 }
 
-// Addresses lists where peers can reach a listener. For one that is bound to
-// every interface that is all their addresses, with loopback last.
-func Addresses(l net.Listener) ([]string, error) {
-	bound := l.Addr().(*net.TCPAddr).AddrPort()
-	if !bound.Addr().Unmap().IsUnspecified() {
-		return []string{l.Addr().String()}, nil
+// Refused reports whether a failure to dial shows that nothing listens where the
+// target did. An address that gave no answer leaves that open.
+func Refused(err error) bool {
+	var each dialErrors
+	if !errors.As(err, &each) {
+		each = dialErrors{err}
 	}
-	assigned, err := net.InterfaceAddrs()
-	if err != nil {
-		return nil, err
+	refused := func(err error) bool {
+		return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT) || errors.Is(err, ErrWrongAgent)
 	}
-	var ips []netip.Addr
-	for _, a := range assigned {
-		p, err := netip.ParsePrefix(a.String())
-		if ip := p.Addr(); err == nil && !ip.IsLinkLocalUnicast() {
-			ips = append(ips, ip)
-		}
-	}
-	rank := func(ip netip.Addr) int {
-		if ip.IsLoopback() {
-			return 1000 + ip.BitLen()
-		}
-		return ip.BitLen()
-	}
-	slices.SortStableFunc(ips, func(a, b netip.Addr) int { return rank(a) - rank(b) })
-	addrs := make([]string, len(ips))
-	for i, ip := range ips {
-		addrs[i] = netip.AddrPortFrom(ip, bound.Port()).String()
-	}
-	return addrs, nil
+	return !slices.ContainsFunc(each, func(err error) bool { return !refused(err) })
 }

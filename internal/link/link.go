@@ -23,19 +23,24 @@ var (
 	ErrExited   = errors.New("its process has exited")
 	ErrLeft     = errors.New("it has closed its agent")
 	ErrDropped  = errors.New("it has dropped the connection")
+	ErrReset    = errors.New("its connection was closed or reset")
 	ErrProtocol = errors.New("it broke the protocol")
 )
 
 // Handler is what a link reports to.
 type Handler interface {
 	// Message takes frames of FirstUserKind and above, in order. It must not
-	// block. An error takes the link down.
+	// block, and skips kinds that it does not know. An error takes the link down.
 	Message(f Frame) error
 	// Serve answers a call, in a goroutine of its own, with a body and files.
 	Serve(f Frame) (reply Frame)
-	// Tick is called with each heartbeat.
-	Tick(interval time.Duration)
+	// Tick is called with each heartbeat. It reports whether bytes have moved
+	// between the two agents by another way, which shows the peer to be alive.
+	Tick(interval time.Duration) (moved bool)
 }
+
+// Clock is time.AfterFunc, or a stand-in that lets a simulation suspend an agent.
+type Clock func(time.Duration, func()) *time.Timer
 
 // Link is the control link between two agents.
 //
@@ -45,6 +50,7 @@ type Handler interface {
 type Link struct {
 	in, out *Conn // the same, except on a link to oneself
 	local   bool
+	unix    *net.UnixConn // nil unless the link can carry files
 	handler Handler
 
 	ctx  context.Context
@@ -52,14 +58,18 @@ type Link struct {
 
 	sendMu sync.Mutex
 	w      io.Writer
-	outlet *outlet
+	outlet *outlet // nil for a connection whose writes never block
 	buf    [256]byte
 
+	frames  *frameReader
+	socket  *Reader
 	calls   calls
 	heard   atomic.Bool
 	process process
 	readEnd chan struct{} // closed when nothing more will be read
-	bye     bool          // the peer sent kindBye; read after readEnd
+	// These are the reader's, and can be read after readEnd.
+	started bool // a frame has come, so the peer took the connection for its link
+	bye     bool
 	running sync.WaitGroup
 }
 
@@ -75,16 +85,26 @@ func Loopback() (*Link, error) {
 	defer CloseFiles(f)
 	in, err := FileConn(f)
 	if err != nil {
-		out.Close()
+		out.Drop()
 		return nil, err
 	}
 	return newLink(in, out), nil
 }
 
 func newLink(in, out *Conn) *Link {
-	l := &Link{in: in, out: out, outlet: newOutlet(out.Raw()), readEnd: make(chan struct{})}
-	if _, l.local = in.Sock.(*net.UnixConn); l.local {
+	l := &Link{in: in, out: out, local: in.Local, w: out, readEnd: make(chan struct{})}
+	if l.unix, _ = in.Conn.(*net.UnixConn); l.unix != nil {
 		in.DropTLS()
+	}
+	l.frames = &frameReader{r: heardReader{in, &l.heard}, files: new([]*os.File)}
+	l.socket = NewReader(in)
+	if raw := out.raw(); raw != nil {
+		var r io.Reader = l.socket
+		if l.unix != nil {
+			r = bufio.NewReader(&fileReader{l.unix, l.frames.files, make([]byte, unix.CmsgSpace(4*MaxFiles))})
+		}
+		l.outlet = newOutlet(raw)
+		l.frames.r, l.w = in.Layer(heardReader{r, &l.heard}, l.outlet)
 	}
 	l.ctx, l.fail = context.WithCancelCause(context.Background())
 	return l
@@ -93,8 +113,11 @@ func newLink(in, out *Conn) *Link {
 // Conn is the connection that the link reads.
 func (l *Link) Conn() *Conn { return l.in }
 
-// Local reports whether the link is a Unix socket.
+// Local reports whether both ends are on one host.
 func (l *Link) Local() bool { return l.local }
+
+// CarriesFiles reports whether frames can have Files.
+func (l *Link) CarriesFiles() bool { return l.unix != nil }
 
 // Context ends, with the cause, when the link goes down.
 func (l *Link) Context() context.Context { return l.ctx }
@@ -102,24 +125,24 @@ func (l *Link) Context() context.Context { return l.ctx }
 // Fail takes the link down.
 func (l *Link) Fail(cause error) { l.fail(cause) }
 
+// Discard frees a link that has not been started.
+func (l *Link) Discard() {
+	l.fail(ErrDropped)
+	l.in.Drop()
+	l.out.Drop()
+}
+
 // Start begins reading. The link goes down if the peer is silent for timeout.
 // The peer's own timeout decides, with ours, how often we beat.
-func (l *Link) Start(h Handler, timeout, peerTimeout time.Duration) {
+func (l *Link) Start(h Handler, timeout, peerTimeout time.Duration, clock Clock) {
 	l.handler = h
-	frames := &frameReader{files: new([]*os.File)}
-	socket := NewReader(l.in)
-	var r io.Reader = socket
-	if l.local {
-		r = bufio.NewReader(&fileReader{l.in.Sock.(*net.UnixConn), frames.files, make([]byte, unix.CmsgSpace(4*MaxFiles))})
+	if l.unix != nil {
+		if f := ownProcess(); f != nil {
+			l.Send(Frame{Kind: kindProcess, Files: []*os.File{f}})
+		}
 	}
-	frames.r, l.w = l.in.Layer(r, l.outlet)
-	if f := ownProcess(); l.local && f != nil {
-		l.Send(Frame{Kind: kindProcess, Files: []*os.File{f}})
-	} else {
-		CloseFiles(f)
-	}
-	l.running.Go(func() { l.read(frames, socket) })
-	l.running.Go(func() { l.beat(timeout, max(min(timeout, peerTimeout)/5, time.Millisecond)) })
+	l.running.Go(l.read)
+	l.running.Go(func() { l.beat(timeout, max(min(timeout, peerTimeout)/5, time.Millisecond), clock) })
 }
 
 // Send queues a frame and never blocks. A frame may be lost if the link goes down.
@@ -139,21 +162,25 @@ func (l *Link) Send(f Frame) {
 	if err != nil {
 		l.fail(err)
 	}
-	l.outlet.flush()
+	if l.outlet != nil {
+		l.outlet.flush()
+	}
 }
 
 // beat counts ticks rather than time, so that an agent which was itself
 // suspended does not blame its peers when it wakes.
-func (l *Link) beat(timeout, interval time.Duration) {
-	ticker := time.NewTicker(interval)
-	defer ticker.Stop()
-	for silent := interval; ; {
+func (l *Link) beat(timeout, interval time.Duration, clock Clock) {
+	due := make(chan struct{}, 1)
+	timer := clock(interval, func() { due <- struct{}{} })
+	defer timer.Stop()
+	for silent := interval; ; timer.Reset(interval) {
 		select {
 		case <-l.ctx.Done():
 			return
-		case <-ticker.C:
+		case <-due:
 		}
-		if silent += interval; l.heard.Swap(false) {
+		moved, advanced := l.handler.Tick(interval), l.in.Advanced()
+		if silent += interval; l.heard.Swap(false) || moved || advanced {
 			silent = interval
 		}
 		if silent >= timeout {
@@ -161,11 +188,25 @@ func (l *Link) beat(timeout, interval time.Duration) {
 			return
 		}
 		l.Send(Frame{Kind: kindBeat})
-		l.handler.Tick(interval)
 	}
 }
 
-func (l *Link) read(frames *frameReader, socket *Reader) {
+// heardReader notes every byte, since on a slow network one frame can outlast the timeout.
+type heardReader struct {
+	io.Reader
+	heard *atomic.Bool
+}
+
+func (r heardReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	if n > 0 && !r.heard.Load() {
+		r.heard.Store(true)
+	}
+	return n, err
+}
+
+func (l *Link) read() {
+	frames, socket := l.frames, l.socket
 	defer close(l.readEnd)
 	defer func() { CloseFiles(*frames.files...) }()
 	for {
@@ -174,11 +215,11 @@ func (l *Link) read(frames *frameReader, socket *Reader) {
 			l.fail(l.explain(err))
 			if l.local && !hungUp(err) {
 				// The peer is alive and may be copying. It hangs up once it has seen our goodbye.
-				_, _ = io.Copy(io.Discard, l.in.Sock)
+				_, _ = io.Copy(io.Discard, l.in.Conn)
 			}
 			return
 		}
-		l.heard.Store(true)
+		l.started = true
 		// A message is often answered at once. A heartbeat is not.
 		if socket.Spin = 0; f.Kind >= FirstUserKind {
 			socket.Spin = spin.Brief
@@ -203,17 +244,17 @@ func (l *Link) explain(err error) error {
 	switch {
 	case !hungUp(err):
 		return err
-	case l.local: // a live agent says goodbye first
+	case l.local && l.started: // a live agent says goodbye first
 		return ErrExited
 	}
-	return errors.New("its connection was closed or reset")
+	return ErrReset
 }
 
 func (l *Link) dispatch(f Frame) error {
 	switch {
 	case f.Kind == kindProcess && len(f.Files) == 1 && l.process.pidfd == nil:
 		l.watchProcess(f.Files[0])
-	case f.Kind == kindBeat || l.ctx.Err() != nil:
+	case f.Kind == kindBeat || f.Kind == kindProcess || l.ctx.Err() != nil:
 		CloseFiles(f.Files...)
 	case f.Kind == kindCall:
 		return l.serve(f)
@@ -247,13 +288,13 @@ func (l *Link) Finish(ctx context.Context, final bool) (released bool) {
 		if !l.bye {
 			l.process.await(ctx)
 		}
-		for i := 0; i < 100 && !l.outlet.idle() && ctx.Err() == nil; i++ {
+		for i := 0; i < 100 && l.outlet != nil && !l.outlet.idle() && ctx.Err() == nil; i++ {
 			time.Sleep(10 * time.Millisecond)
 		}
 	case <-ctx.Done():
 	}
-	l.in.Close()
-	l.out.Close()
+	l.in.Drop()
+	l.out.Drop()
 	<-l.readEnd
 	CloseFiles(l.process.pidfd)
 	l.running.Wait()

@@ -3,6 +3,7 @@ package link
 import (
 	"bytes"
 	"context"
+	"log/slog"
 	"net"
 	"os"
 	"testing"
@@ -19,8 +20,8 @@ func (echo) Message(f Frame) error {
 	CloseFiles(f.Files...)
 	return nil
 }
-func (echo) Serve(f Frame) Frame { return Frame{Body: f.Body, Files: f.Files} }
-func (echo) Tick(time.Duration)  {}
+func (echo) Serve(f Frame) Frame     { return Frame{Body: f.Body, Files: f.Files} }
+func (echo) Tick(time.Duration) bool { return false }
 
 func socketPair(t *testing.T) (near, far *Conn) {
 	near, file, err := Pair()
@@ -34,7 +35,7 @@ func socketPair(t *testing.T) (near, far *Conn) {
 func TestCallsCarryBodiesAndFiles(t *testing.T) {
 	l, err := Loopback()
 	require.NoError(t, err)
-	l.Start(echo{}, time.Minute, time.Minute)
+	l.Start(echo{}, time.Minute, time.Minute, time.AfterFunc)
 	r, w, err := os.Pipe()
 	require.NoError(t, err)
 	defer CloseFiles(r)
@@ -56,43 +57,47 @@ func TestCallsCarryBodiesAndFiles(t *testing.T) {
 func TestSilenceTakesTheLinkDown(t *testing.T) {
 	near, far := socketPair(t)
 	l := New(near)
-	l.Start(echo{}, 50*time.Millisecond, time.Minute)
+	l.Start(echo{}, 50*time.Millisecond, time.Minute, time.AfterFunc)
 	_, err := l.Call(t.Context(), Frame{})
 	require.ErrorIs(t, err, ErrSilent)
 
 	brief, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
 	assert.False(t, l.Finish(brief, true), "a silent peer on this host may still be copying")
-	far.Close()
+	far.Drop()
 }
 
 func TestOnlyTheRightKeyAndTokenGetIn(t *testing.T) {
 	var server, client *Identity
 	for _, id := range []**Identity{&server, &client} {
 		var err error
-		*id, err = NewIdentity()
+		*id, err = NewIdentity("server")
 		require.NoError(t, err)
 	}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	admitted := make(chan ID, 3)
-	go server.Serve(t.Context(), listener, time.Minute, func(_ context.Context, c *Conn) {
+	go server.Serve(t.Context(), listener, time.Minute, slog.Default(), func(_ context.Context, c *Conn) {
 		admitted <- c.Peer
-		assert.NoError(t, c.Send("welcome"))
-		c.Close()
+		assert.NoError(t, c.Send([]byte("welcome")))
+		c.Drop()
 	})
-	greet := func(target Target) error {
+	greet := func(target *Target) error {
 		c, err := client.Dial(t.Context(), "tcp", listener.Addr().String(), target)
 		if err != nil {
 			return err
 		}
-		defer c.Close()
-		return c.Receive(new(string))
+		defer c.Drop()
+		_, err = c.Receive(100)
+		return err
 	}
-	require.ErrorIs(t, greet(Target{client.ID, server.Token}), ErrWrongAgent)
-	require.Error(t, greet(Target{server.ID, client.Token}))
+	err = greet(&Target{Name: "other", ID: client.ID, Token: server.Token})
+	require.ErrorIs(t, err, ErrWrongAgent)
+	require.NotErrorIs(t, err, ErrRestarted)
+	require.ErrorIs(t, greet(&Target{Name: "server", ID: client.ID, Token: server.Token}), ErrRestarted)
+	require.Error(t, greet(&Target{ID: server.ID, Token: client.Token}))
 	assert.Empty(t, admitted)
-	require.NoError(t, greet(Target{server.ID, server.Token}))
+	require.NoError(t, greet(&Target{ID: server.ID, Token: server.Token}))
 	assert.Equal(t, client.ID, <-admitted)
 }
 
@@ -106,9 +111,9 @@ func FuzzLink(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		near, far := socketPair(t)
 		l := New(near)
-		l.Start(echo{}, time.Minute, time.Minute)
-		_, _ = far.Sock.Write(data[:min(len(data), 64<<10)]) // the link may hang up first
-		far.Close()
+		l.Start(echo{}, time.Minute, time.Minute, time.AfterFunc)
+		_, _ = far.Write(data[:min(len(data), 64<<10)]) // the link may hang up first
+		far.Drop()
 		<-l.Context().Done()
 		require.True(t, l.Finish(t.Context(), true))
 	})

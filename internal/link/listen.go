@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"context"
 	"errors"
+	"log/slog"
 	"net"
 	"sync"
 	"time"
@@ -16,11 +17,12 @@ const maxStrangers = 2048
 // Serve accepts connections until ctx ends, and then closes l. It calls handle,
 // in a goroutine of its own, for each one that authenticates; handle's context
 // ends timeout after the connection arrived. It returns when all handlers have.
-func (id *Identity) Serve(ctx context.Context, l net.Listener, timeout time.Duration, handle func(context.Context, *Conn)) {
+func (id *Identity) Serve(ctx context.Context, l net.Listener, timeout time.Duration, log *slog.Logger, handle func(context.Context, *Conn)) {
 	var (
 		handlers  sync.WaitGroup
 		mu        sync.Mutex
 		strangers list.List
+		logged    time.Time
 	)
 	defer handlers.Wait()
 	closed := make(chan struct{})
@@ -34,6 +36,10 @@ func (id *Identity) Serve(ctx context.Context, l net.Listener, timeout time.Dura
 			<-closed
 			return
 		} else if err != nil { // out of descriptors, for example
+			if time.Since(logged) > time.Minute {
+				logged = time.Now()
+				log.Error("ferry: cannot accept connections", "error", err)
+			}
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}

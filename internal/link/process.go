@@ -37,7 +37,7 @@ func (l *Link) watchProcess(pidfd *os.File) {
 		}
 		close(exited)
 		// The reader takes what the peer had sent, and then meets the end.
-		_ = l.in.Sock.(*net.UnixConn).CloseRead()
+		_ = l.in.Conn.(*net.UnixConn).CloseRead()
 	})
 }
 

@@ -34,8 +34,8 @@ type Reader struct {
 
 // NewReader reads c's socket, beneath any encryption.
 func NewReader(c *Conn) *Reader {
-	r := &Reader{raw: c.Raw()}
-	_, r.tcp = c.Sock.(*net.TCPConn)
+	r := &Reader{raw: c.raw()}
+	_, r.tcp = c.Conn.(*net.TCPConn)
 	r.attempt = r.try
 	return r
 }

@@ -25,7 +25,7 @@ func SharedIdentity(secret string) (*Identity, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newIdentity(key)
+	return newIdentity(key, "")
 }
 
 // UserSecret returns the path of this user's secret, which it makes if there is none.

@@ -7,6 +7,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/internal/spin"
 )
@@ -14,7 +15,7 @@ import (
 const (
 	// overhead is what a notification costs beside its bytes.
 	overhead = 64
-	// inboxLimit is the cost of unread notifications at which acknowledgements stop.
+	// inboxLimit is the cost of unread notifications at which no more are taken.
 	inboxLimit = 64 << 20
 	// window is the cost that a sender may have unacknowledged.
 	window = 4 << 20
@@ -25,8 +26,10 @@ const (
 func cost(msg []byte) int { return overhead + len(msg) }
 
 // Inbox holds an agent's unread notifications. Its lock also guards the
-// receiving half of every Box.
+// receiving half of every Box, and is never held together with a sending half's.
 type Inbox struct {
+	boxes atomic.Uint64 // made so far
+
 	mu      sync.Mutex
 	queue   []entry
 	head    int
@@ -55,16 +58,19 @@ type alert struct {
 // NewInbox makes an empty inbox.
 func NewInbox() *Inbox { return &Inbox{wake: make(chan struct{}, 1)} }
 
-// push adds a copy of msg.
-func (in *Inbox) push(b *Box, msg []byte) {
+// push adds a copy of msg, unless there is no room.
+func (in *Inbox) push(b *Box, msg []byte) bool {
 	if i := int(b.rx.newest - in.base - 1); b.rx.newest > in.base && i >= in.head && bytes.Equal(in.queue[i].msg, msg) {
 		in.queue[i].count++
-		return
+		return true
+	} else if in.cost >= inboxLimit {
+		return false
 	}
 	in.queue = append(in.queue, entry{b.name, append(make([]byte, 0, len(msg)), msg...), 1})
 	in.cost += cost(msg)
 	b.rx.newest = in.base + uint64(len(in.queue))
 	in.signal()
+	return true
 }
 
 func (in *Inbox) signal() {

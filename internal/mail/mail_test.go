@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -19,7 +20,7 @@ type end struct {
 	sent  []link.Frame
 }
 
-func (e *end) Local() bool { return e.local }
+func (e *end) CarriesFiles() bool { return e.local }
 func (e *end) Send(f link.Frame) {
 	f.Body = bytes.Clone(f.Body)
 	e.sent = append(e.sent, f)
@@ -33,19 +34,33 @@ func (e *end) deliverTo(t *testing.T, other *end, n int) {
 	}
 }
 
-func newEnd() *end { return &end{Box: NewBox(NewInbox(), "peer", 0)} }
+func (e *end) take() (got []string) {
+	e.inbox.Take(func(_ string, msg []byte) { got = append(got, string(msg)) })
+	return got
+}
+
+func newEnd() *end { return endOf(NewInbox()) }
+
+// endOf makes an end whose delayed acknowledgements wait for the test's Tick.
+func endOf(inbox *Inbox) *end {
+	e := &end{Box: NewBox(inbox, "peer")}
+	e.rx.ackTimer = time.AfterFunc(time.Hour, func() {})
+	return e
+}
 
 // reconnect loses whatever was on its way.
-func reconnect(local bool, ends ...*end) {
+func reconnect(local bool, ends ...*end) (lost int) {
 	for _, e := range ends {
 		e.Detach()
 		for _, f := range e.sent {
 			link.CloseFiles(f.Files...)
 		}
 		e.local, e.sent = local, nil
-		e.Attach(e)
-		e.Open(e)
 	}
+	for i, e := range ends {
+		lost += e.Attach(e, ends[len(ends)-1-i].ID)
+	}
+	return lost
 }
 
 func settle(t *testing.T, a, b *end) {
@@ -60,7 +75,7 @@ func TestEachArrivesOnceAcrossBrokenLinks(t *testing.T) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		a, b := newEnd(), newEnd()
 		var sent, got []string
-		take := func() { b.inbox.Take(func(_ string, msg []byte) { got = append(got, string(msg)) }) }
+		take := func() { got = append(got, b.take()...) }
 		for range 3000 {
 			switch n := rng.IntN(100); {
 			case n < 60:
@@ -95,7 +110,7 @@ func TestUnreadInboxPushesBack(t *testing.T) {
 		settle(t, a, b)
 	}
 	require.ErrorIs(t, a.AwaitRoom(t.Context()), ErrFull)
-	assert.Less(t, b.inbox.cost, inboxLimit+2*window)
+	assert.Less(t, b.inbox.cost, inboxLimit+len(msg)+overhead)
 
 	for range 2 {
 		b.inbox.Take(func(string, []byte) { accepted-- })
@@ -103,6 +118,42 @@ func TestUnreadInboxPushesBack(t *testing.T) {
 	}
 	assert.Zero(t, accepted, "none was dropped")
 	assert.NoError(t, a.AwaitRoom(t.Context()))
+}
+
+func TestEitherSideMayForgetTheOther(t *testing.T) {
+	a, b := newEnd(), newEnd()
+	reconnect(false, a, b)
+	for _, e := range []*end{a, b} {
+		e.Put([]byte("confirmed"))
+	}
+	settle(t, a, b)
+	a.Tick()
+	b.Tick()
+	settle(t, a, b)
+	a.Put([]byte("arrived, unconfirmed"))
+	a.deliverTo(t, b, 1)
+	a.Detach()
+	b.Detach()
+	a.Put([]byte("never sent"))
+
+	b = endOf(b.inbox)
+	b.Put([]byte("from the new box"))
+	assert.Equal(t, 1, reconnect(false, a, b))
+	settle(t, a, b)
+	assert.Equal(t, []string{"confirmed", "from the new box"}, a.take())
+	assert.Equal(t, []string{"confirmed", "arrived, unconfirmed", "never sent"}, b.take())
+}
+
+func TestTheRingConfirmsWhatADeadPeerHadRead(t *testing.T) {
+	a, b := newEnd(), newEnd()
+	reconnect(true, a, b)
+	settle(t, a, b)
+	a.Put([]byte("read"))
+	require.Equal(t, []string{"read"}, b.take())
+	a.Put([]byte("unread"))
+	a.Detach()
+	unconfirmed, _ := a.Unconfirmed()
+	assert.Equal(t, 1, unconfirmed)
 }
 
 func FuzzFrames(f *testing.F) {

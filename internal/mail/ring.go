@@ -18,7 +18,7 @@ const (
 // reader in a single cache line. Whatever does not fit goes over the socket,
 // and the numbers keep the two in order.
 type ring struct {
-	next  atomic.Uint64 // the number that the reader wants; earlier cells are free
+	next  atomic.Uint64 // the number that the reader wants; all earlier ones have arrived
 	_     [120]byte
 	armed atomic.Bool // the reader is parked: whoever clears this must wake it
 	_     [124]byte

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/wait"
 )
 
 // ErrFull means that the peer's inbox and our window are both full.
@@ -27,26 +29,42 @@ type sender struct {
 	first, unsent, next uint64
 	furthest            uint64 // the highest that unsent has been
 	keptCost, sentCost  int
-	full                bool          // the peer's inbox is
-	changed             chan struct{} // if not nil, closed when any of the above eases
+	full                bool // the peer's inbox is
+	eased               wait.Signal
 }
 
-func (s *sender) open(w Wire, r *ring, files []*os.File) {
+func (s *sender) open(w Wire, forgotten bool) (lost int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.wire, s.ring, s.ringNext = w, r, 0
-	w.Send(link.Frame{Kind: kindStart, ID: s.first, Files: files})
+	if forgotten {
+		lost = s.discard(s.furthest)
+	}
+	start := link.Frame{Kind: kindStart, ID: s.first}
+	if s.wire, s.ringNext = w, s.first; w.CarriesFiles() {
+		// Without a ring, the socket carries everything.
+		if r, f, err := newRing(); err == nil {
+			s.ring, start.Files = r, []*os.File{f}
+			r.next.Store(s.first)
+		}
+	}
+	w.Send(start)
 	s.transmit()
-	s.ease()
+	return lost
 }
 
 func (s *sender) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.ring.unmap()
+	if s.ring != nil { // it tells what had arrived even if the peer has died
+		s.discard(min(s.ring.next.Load(), s.furthest))
+		s.ring.unmap()
+	}
 	s.wire, s.ring, s.full = nil, nil, false
-	s.unsent, s.cursor, s.sentCost = s.first, s.head, 0
+	s.rewind()
 }
+
+// rewind makes transmit start again at the oldest notification that is kept.
+func (s *sender) rewind() { s.unsent, s.cursor, s.sentCost = s.first, s.head, 0 }
 
 func (s *sender) at(offset int) []byte {
 	return s.kept[offset+4:][:binary.LittleEndian.Uint32(s.kept[offset:])]
@@ -54,7 +72,7 @@ func (s *sender) at(offset int) []byte {
 
 // transmit sends as much as the window allows.
 func (s *sender) transmit() {
-	for s.wire != nil && s.unsent < s.next && s.sentCost < window {
+	for s.wire != nil && !s.full && s.unsent < s.next && s.sentCost < window {
 		msg := s.at(s.cursor)
 		if s.ring != nil && s.unsent-s.ringNext >= ringCells {
 			s.ringNext = s.ring.next.Load()
@@ -72,9 +90,9 @@ func (s *sender) transmit() {
 	}
 }
 
-// discard forgets the notifications before number upTo.
-func (s *sender) discard(upTo uint64) {
-	for ; s.first < upTo; s.first++ {
+// discard forgets the notifications before number upTo, and returns how many that was.
+func (s *sender) discard(upTo uint64) (n int) {
+	for ; s.first < upTo; s.first, n = s.first+1, n+1 {
 		msg := s.at(s.head)
 		s.head, s.keptCost = s.head+4+len(msg), s.keptCost-cost(msg)
 		if s.first < s.unsent {
@@ -88,45 +106,23 @@ func (s *sender) discard(upTo uint64) {
 			s.kept = nil
 		}
 	}
-	s.ease()
+	s.eased.Broadcast()
+	return n
 }
 
-func (s *sender) ease() {
-	if s.changed != nil {
-		close(s.changed)
-		s.changed = nil
-	}
-}
-
-func (s *sender) acknowledged(next uint64, full bool) error {
+func (s *sender) acknowledged(w Wire, next uint64, full bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if next > s.next {
+	if s.wire != w {
+		return nil
+	} else if next > s.next {
 		return errors.New("an acknowledgement of notifications that were never sent")
 	}
-	s.full = full
-	s.discard(next)
-	s.transmit()
-	return nil
-}
-
-// await waits, with the lock held, until ready reports true.
-func (s *sender) await(ctx context.Context, ready func() bool) error {
-	for !ready() {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		if s.changed == nil {
-			s.changed = make(chan struct{})
-		}
-		changed := s.changed
-		s.mu.Unlock()
-		select {
-		case <-changed:
-		case <-ctx.Done():
-		}
-		s.mu.Lock()
+	if s.discard(next); s.full && !full {
+		s.rewind()
 	}
+	s.full = full
+	s.transmit()
 	return nil
 }
 
@@ -167,7 +163,7 @@ func (b *Box) AwaitRoom(ctx context.Context) error {
 	s := &b.tx
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := s.await(ctx, func() bool { return s.keptCost < window || s.full }); err != nil {
+	if err := s.eased.Until(ctx, &s.mu, func() bool { return s.keptCost < window || s.full }); err != nil {
 		return err
 	}
 	if s.keptCost >= window {
@@ -176,30 +172,40 @@ func (b *Box) AwaitRoom(ctx context.Context) error {
 	return nil
 }
 
-// Flush waits until every notification has been handed to a link, or given up.
-func (b *Box) Flush(ctx context.Context) error {
+// fullPatience is how long Flush waits for a peer's application to make room.
+const fullPatience = 250 * time.Millisecond
+
+// Flush waits until every notification has been confirmed or given up, or none has been for
+// patience. It reports whether the peer's inbox is full.
+func (b *Box) Flush(patience time.Duration) bool {
 	s := &b.tx
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.await(ctx, func() bool { return s.unsent == s.next })
+	for advanced := true; advanced && s.first < s.next; {
+		if s.ring != nil { // the peer looks there only when its application does
+			s.wire.Send(link.Frame{Kind: kindBell})
+		}
+		first, full, limit := s.first, s.full, patience
+		if full {
+			limit = min(limit, fullPatience)
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), limit)
+		advanced = s.eased.Until(ctx, &s.mu, func() bool { return s.first > first || s.full && !full }) == nil
+		cancel()
+	}
+	return s.full
 }
 
-// Unsent is the number of notifications that have never been handed to a link.
-func (b *Box) Unsent() int {
+// Unconfirmed returns the number of notifications that are kept, and a mark that comes after them all.
+func (b *Box) Unconfirmed() (n int, mark uint64) {
 	b.tx.mu.Lock()
 	defer b.tx.mu.Unlock()
-	return int(b.tx.next - max(b.tx.first, b.tx.furthest))
+	return int(b.tx.next - b.tx.first), b.tx.next
 }
 
-// GiveUp drops the unconfirmed notifications, unless there is a link, and returns their number.
-func (b *Box) GiveUp() int {
-	s := &b.tx
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.wire != nil {
-		return 0
-	}
-	lost := int(s.next - s.first)
-	s.discard(s.next)
-	return lost
+// GiveUp drops the unconfirmed notifications before a mark, and returns their number. There must be no link.
+func (b *Box) GiveUp(mark uint64) int {
+	b.tx.mu.Lock()
+	defer b.tx.mu.Unlock()
+	return b.tx.discard(min(mark, b.tx.next))
 }

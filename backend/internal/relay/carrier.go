@@ -6,10 +6,9 @@ import (
 	"io"
 	"time"
 
-	"github.com/ferryxfer/ferry/backend/internal/staging"
+	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/hostmem"
-	"github.com/ferryxfer/ferry/memreg"
-	"github.com/ferryxfer/ferry/xfer"
+	"github.com/ferryxfer/ferry/internal/staging"
 )
 
 // Shape is how a group of lanes is laid out. The opener sends it to the owner.
@@ -19,7 +18,7 @@ type Shape struct {
 	Chunk uint64        `msgpack:"chunk"` // the most bytes in one
 	Spin  time.Duration `msgpack:"spin"`  // how long a reader polls before it parks
 	// Cut, if set, may choose a smaller chunk for a plan.
-	Cut func(*xfer.Plan) uint64 `msgpack:"-"`
+	Cut func(*backend.Plan) uint64 `msgpack:"-"`
 }
 
 // expressChunk is the size up to which a request takes the lane for small ones.
@@ -40,14 +39,15 @@ func (s Shape) WindowSize() uint64 { return uint64(s.Depth) * s.Chunk }
 type Payload struct {
 	Seq, Len uint64
 	ForGPU   bool // a GPU will pack or unpack it
+	// Waiting is called now and then while the payload waits for staging memory.
+	Waiting func()
 }
 
 // Buffer is where a payload lies in this process.
 type Buffer struct {
-	Region    *memreg.Region
+	Region    *backend.Region
 	Addr, Len uint64
-	pooled    bool
-	dir       staging.Direction
+	loan      *staging.Loan
 }
 
 // Bytes is a buffer in host memory.
@@ -68,16 +68,18 @@ type Carrier interface {
 
 // Stream carries payloads in the socket itself.
 type Stream struct {
-	Pool *staging.Pool
+	Quota *staging.Quota
 	// small spares short payloads the pool, where they could wait behind long ones.
-	small [2]*memreg.Region
+	small [2]*backend.Region
 }
 
 const smallPayload = 16 << 10
 
 func (s *Stream) buffer(ctx context.Context, p Payload, dir staging.Direction) (b Buffer, err error) {
-	if b.pooled = p.Len > smallPayload || p.ForGPU; b.pooled {
-		b.Region, err = s.Pool.Get(ctx, dir)
+	if p.Len > smallPayload || p.ForGPU {
+		if b.loan, err = s.Quota.Borrow(ctx, dir, p.Waiting); err == nil {
+			b.Region = b.loan.Region
+		}
 	} else if b.Region = s.small[dir]; b.Region == nil {
 		b.Region, err = staging.NewBuffer(smallPayload)
 		s.small[dir] = b.Region
@@ -85,7 +87,7 @@ func (s *Stream) buffer(ctx context.Context, p Payload, dir staging.Direction) (
 	if err != nil {
 		return Buffer{}, err
 	}
-	b.Addr, b.Len, b.dir = b.Region.Addr, p.Len, dir
+	b.Addr, b.Len = b.Region.Addr, p.Len
 	return b, nil
 }
 
@@ -109,9 +111,9 @@ func (s *Stream) Receive(ctx context.Context, pipe *Pipe, p Payload) (Buffer, er
 }
 
 // Release implements Carrier.
-func (s *Stream) Release(b Buffer) {
-	if b.pooled {
-		s.Pool.Put(b.dir, b.Region)
+func (*Stream) Release(b Buffer) {
+	if b.loan != nil {
+		b.loan.Return()
 	}
 }
 
@@ -119,7 +121,7 @@ func (s *Stream) Release(b Buffer) {
 func (s *Stream) Close() {
 	for _, r := range s.small {
 		if r != nil {
-			r.Forget()
+			r.Release()
 		}
 	}
 }
@@ -127,7 +129,7 @@ func (s *Stream) Close() {
 // Window carries payloads in memory that both sides reach, one slot for each
 // chunk in flight. Only their announcements go through the socket.
 type Window struct {
-	Region *memreg.Region // forgotten on Close
+	Region *backend.Region // released on Close
 	Shape  Shape
 }
 
@@ -148,4 +150,4 @@ func (w *Window) Receive(ctx context.Context, _ *Pipe, p Payload) (Buffer, error
 func (*Window) Release(Buffer) {}
 
 // Close implements Carrier.
-func (w *Window) Close() { w.Region.Forget() }
+func (w *Window) Close() { w.Region.Release() }

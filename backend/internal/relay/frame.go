@@ -15,13 +15,14 @@ import (
 	"io"
 	"slices"
 
+	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 // A request is, in little-endian order:
 //
-//	op u32, epoch u32, regions u32, ranges u32, payload bytes u32
+//	op u16, the owner's kind of memory u16, regions u32, ranges u32, payload bytes u32, Job.Posted u64
 //	for each region: its generation u64
 //	for each range:  address u64, length u32, region index u32
 //
@@ -31,7 +32,7 @@ import (
 //
 // followed by that much error text or, for a read that succeeded, the payload.
 const (
-	requestSize = 20
+	requestSize = 24
 	rangeSize   = 16
 	replySize   = 8
 	maxText     = 1024
@@ -39,7 +40,7 @@ const (
 
 const (
 	statusOK      = iota
-	statusWorking // not the reply: the payload is arriving, slowly
+	statusWorking // not the reply: the payload is arriving slowly, or waits for staging memory
 	firstFailure
 )
 
@@ -60,7 +61,7 @@ type encoder struct {
 }
 
 // request describes segs, which are part of plan. Ranges that are contiguous at the owner are joined.
-func (e *encoder) request(plan *xfer.Plan, epoch uint32, segs []xfer.Segment, size uint64) []byte {
+func (e *encoder) request(plan *backend.Plan, posted backend.Stamp, segs []backend.Segment, size uint64) []byte {
 	if len(e.index) < len(plan.Remote) {
 		e.index = make([]uint32, len(plan.Remote))
 	}
@@ -86,21 +87,23 @@ func (e *encoder) request(plan *xfer.Plan, epoch uint32, segs []xfer.Segment, si
 	for _, r := range e.used {
 		e.index[r] = 0
 	}
-	for i, v := range [...]uint32{uint32(plan.Op), epoch, uint32(len(e.gens)), uint32(ranges), uint32(size)} {
+	for i, v := range [...]uint32{uint32(plan.Op) | uint32(plan.RemoteKind)<<16, uint32(len(e.gens)), uint32(ranges), uint32(size)} {
 		le.PutUint32(b[4*i:], v)
 	}
+	le.PutUint64(b[16:], uint64(posted))
 	e.head = b
 	return b
 }
 
 // request is a parsed request. Its segments have the owner's addresses as Local.
 type request struct {
-	op    xfer.Op
-	epoch uint32
-	size  uint64
-	gens  []uint64
-	segs  []xfer.Segment
-	buf   [4096]byte
+	op     xfer.Op
+	kind   memreg.Kind
+	posted backend.Stamp
+	size   uint64
+	gens   []uint64
+	segs   []backend.Segment
+	buf    [4096]byte
 }
 
 // read parses the next request of a lane whose chunks are at most limit bytes.
@@ -110,9 +113,9 @@ func (q *request) read(r io.Reader, limit uint64) error {
 	if _, err := io.ReadFull(r, h); err != nil {
 		return err
 	}
-	op, regions, ranges := le.Uint32(h), int(le.Uint32(h[8:])), int(le.Uint32(h[12:]))
-	q.op, q.epoch, q.size = xfer.Op(op), le.Uint32(h[4:]), uint64(le.Uint32(h[16:]))
-	if op > uint32(xfer.Write) || q.size > limit || ranges > maxRanges(limit) || regions < 1 || regions > ranges {
+	op, regions, ranges := le.Uint16(h), int(le.Uint32(h[4:])), int(le.Uint32(h[8:]))
+	q.op, q.kind, q.size, q.posted = xfer.Op(op), memreg.Kind(h[2]), uint64(le.Uint32(h[12:])), backend.Stamp(le.Uint64(h[16:]))
+	if op > uint16(xfer.Write) || q.size > limit || ranges > maxRanges(limit) || regions < 1 || regions > ranges {
 		return fmt.Errorf("a malformed request: op %d, %d regions, %d ranges, %d bytes", op, regions, ranges, q.size)
 	}
 	q.gens, q.segs = q.gens[:0], q.segs[:0]
@@ -132,7 +135,7 @@ func (q *request) read(r io.Reader, limit uint64) error {
 			return err
 		}
 		for ; len(b) > 0; b = b[rangeSize:] {
-			q.segs = append(q.segs, xfer.Segment{})
+			q.segs = append(q.segs, backend.Segment{})
 			s := &q.segs[len(q.segs)-1]
 			s.Local, s.Len, s.L = le.Uint64(b), uint64(le.Uint32(b[8:])), le.Uint32(b[12:])
 			if total += s.Len; s.Len == 0 || int(s.L) >= regions {
@@ -146,11 +149,11 @@ func (q *request) read(r io.Reader, limit uint64) error {
 	return nil
 }
 
-// check fails unless every range lies in its region, and all regions are of one kind.
-func (q *request) check(regions []*memreg.Region) error {
+// check fails unless every range lies in its region, and all regions are of the request's kind.
+func (q *request) check(regions []*backend.Region) error {
 	for i := range q.segs {
 		s := &q.segs[i]
-		if r := regions[s.L]; !r.Contains(s.Local, s.Len) || r.Kind != regions[0].Kind {
+		if r := regions[s.L]; !r.Contains(s.Local, s.Len) || r.Kind != q.kind {
 			return xfer.Errorf(xfer.ErrNotRegistered, "%#x+%d is outside its region", s.Local, s.Len)
 		}
 	}

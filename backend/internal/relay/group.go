@@ -3,14 +3,15 @@ package relay
 import (
 	"cmp"
 	"context"
-	"slices"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/gate"
-	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/resources"
+	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
@@ -23,52 +24,49 @@ const (
 	grace = 200 * time.Millisecond
 	// retryAfter spaces attempts to open lanes, so that requests take the next route meanwhile.
 	retryAfter = time.Second
+	// stragglers is how long the first lane waits for the others, which may join later.
+	stragglers = 250 * time.Millisecond
 )
 
 // Opener connects one lane.
-type Opener func(ctx context.Context, shape Shape) (*link.Conn, Carrier, error)
+type Opener func(ctx context.Context, shape Shape) (net.Conn, Carrier, error)
 
 // Group is the initiator's end of a set of like lanes. They open on demand, and
 // take chunks from the queued transfers in turn.
 type Group struct {
-	host  *backend.Host
+	host  *resources.Host
 	peer  *backend.Peer
 	shape Shape
 	open  Opener
 
-	ready   atomic.Bool // all the lanes that could be opened are open
+	ready   atomic.Bool // no lane has closed since they were opened
 	running sync.WaitGroup
 
-	mu       sync.Mutex
+	// The queue's lock guards the rest.
+	queue    sched.Queue[transfer]
 	lanes    []*lane
-	queue    []*transfer // those with chunks to hand out
-	turn     int
-	active   map[*transfer]struct{}
-	opening  chan struct{} // closed when the attempt under way ends
+	opening  chan struct{} // closed when the attempt under way has given its answer
+	opens    int           // lanes that are being opened
 	failure  error
 	failedAt time.Duration
 }
 
-// transfer is a job's progress. The group's lock guards it.
+type task = sched.Task[transfer]
+
+// transfer is what a group keeps for a job.
 type transfer struct {
-	job *backend.Job
-	// touch is entered to use the job, its plan or local memory.
-	touch     gate.Gate
-	op        xfer.Op
-	forGPU    bool
-	cursor    xfer.Cursor
-	left      uint64
-	chunk     uint64
-	inFlight  int // chunks handed out and not yet settled
-	started   bool
-	err       error
-	unsure    bool // a write may have reached the owner without its answer reaching us
-	reaped    bool
-	abandoned bool // it has ended with chunks in flight
+	// touch is entered to use the job, its plan or local memory. It is closed when
+	// the job ends with chunks in flight.
+	touch    gate.Gate
+	op       xfer.Op
+	forGPU   bool
+	chunk    uint64
+	started  bool
+	canceled bool
 }
 
 // NewGroup makes a group with no lanes open.
-func NewGroup(host *backend.Host, peer *backend.Peer, shape Shape, open Opener) *Group {
+func NewGroup(host *resources.Host, peer *backend.Peer, shape Shape, open Opener) *Group {
 	return &Group{host: host, peer: peer, shape: shape, open: open}
 }
 
@@ -77,8 +75,8 @@ func (g *Group) Check() error {
 	if g.ready.Load() {
 		return nil
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	g.queue.Lock()
+	defer g.queue.Unlock()
 	if g.failure != nil && spin.Now()-g.failedAt < retryAfter {
 		return g.failure
 	}
@@ -87,14 +85,15 @@ func (g *Group) Check() error {
 
 // Prepare opens the lanes that are missing. One is enough for success.
 func (g *Group) Prepare(ctx context.Context) error {
-	g.mu.Lock()
+	g.queue.Lock()
 	if g.opening == nil && !g.ready.Load() {
 		g.opening = make(chan struct{})
-		missing := g.shape.Lanes - len(g.lanes)
+		missing := max(0, g.shape.Lanes-len(g.lanes)-g.opens)
+		g.opens += missing
 		g.running.Go(func() { g.openLanes(missing) })
 	}
 	opening := g.opening
-	g.mu.Unlock()
+	g.queue.Unlock()
 	if opening == nil {
 		return nil
 	}
@@ -103,30 +102,33 @@ func (g *Group) Prepare(ctx context.Context) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	g.queue.Lock()
+	defer g.queue.Unlock()
 	return g.failure
 }
 
+// openLanes ends the attempt when all n have opened or failed, or soon after the first has opened.
 func (g *Group) openLanes(n int) {
-	ctx, cancel := context.WithTimeoutCause(g.peer.Context, g.host.Timeout,
-		xfer.Errorf(xfer.ErrTimeout, "no data connection after %v", g.host.Timeout))
-	defer cancel()
-	errs := make([]error, n)
-	var wg sync.WaitGroup
-	for i := range errs {
-		wg.Go(func() {
-			conn, carrier, err := g.open(ctx, g.shape)
-			if errs[i] = err; err == nil {
-				g.addLane(conn, carrier)
-			}
-		})
+	errs := make(chan error, n)
+	for range n {
+		g.running.Go(func() { errs <- g.openLane() })
 	}
-	wg.Wait()
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	var failure error
+	var enough <-chan time.Time
+	for ; n > 0; n-- {
+		select {
+		case err := <-errs:
+			if failure = cmp.Or(failure, err); err == nil && enough == nil {
+				enough = time.After(stragglers)
+			}
+		case <-enough:
+			n = 0
+		}
+	}
+	g.queue.Lock()
+	defer g.queue.Unlock()
 	if g.failure = nil; len(g.lanes) == 0 {
-		g.failure = cmp.Or(cmp.Or(errs...), xfer.Errorf(xfer.ErrPeerDown, "it closed the data connection at once"))
+		g.failure = cmp.Or(failure, xfer.Errorf(xfer.ErrPeerDown, "it closed the data connection at once"))
 		g.failedAt = spin.Now()
 	}
 	g.ready.Store(len(g.lanes) > 0)
@@ -134,37 +136,40 @@ func (g *Group) openLanes(n int) {
 	g.opening = nil
 }
 
+func (g *Group) openLane() error {
+	ctx, cancel := context.WithTimeoutCause(g.peer.Context, g.host.Timeout,
+		xfer.Errorf(xfer.ErrTimeout, "no data connection after %v", g.host.Timeout))
+	defer cancel()
+	conn, carrier, err := g.open(ctx, g.shape)
+	if err == nil {
+		g.addLane(conn, carrier)
+	}
+	g.queue.Lock()
+	defer g.queue.Unlock()
+	g.opens--
+	return err
+}
+
 // Start implements part of backend.Route.
 func (g *Group) Start(job *backend.Job) {
-	t, _ := job.Scratch.(*transfer)
-	if t == nil {
-		t = new(transfer)
-		job.Scratch = t
-	}
 	plan := job.Plan
-	g.mu.Lock()
+	g.queue.Lock()
 	if len(g.lanes) == 0 {
-		g.mu.Unlock()
+		g.queue.Unlock()
 		job.Finish(backend.ErrRouteLost)
 		return
 	}
-	t.job, t.op, t.forGPU = job, plan.Op, plan.LocalKind == memreg.VRAM
-	t.cursor, t.left = xfer.NewCursor(plan.Segments), plan.Bytes
+	t := &g.queue.Add(job).State
+	t.op, t.forGPU, t.started = plan.Op, plan.LocalKind == memreg.VRAM, false
 	// Cut a modest request finely enough to use every lane.
 	t.chunk = min(g.shape.Chunk, max(g.shape.Chunk/4, expressChunk, (plan.Bytes/uint64(len(g.lanes))+4095)&^4095))
 	if g.shape.Cut != nil {
 		t.chunk = min(t.chunk, g.shape.Cut(plan))
 	}
-	t.started, t.err, t.unsure, t.reaped = false, nil, false, false
-	if g.active == nil {
-		g.active = map[*transfer]struct{}{}
-	}
-	g.active[t] = struct{}{}
-	g.queue = append(g.queue, t)
 
 	// An idle socket takes a small chunk without blocking, which saves a hand-off. Packing VRAM would wait for the GPU.
 	small := plan.Bytes <= smallPayload && len(plan.Segments) <= 64 && (!t.forGPU || t.op == xfer.Read)
-	if l := g.lanes[0]; small && len(g.queue) == 1 && l.idle() {
+	if l := g.lanes[0]; small && g.queue.Waiting() == 1 && l.idle() {
 		job.ExpectSoon(g.shape.Spin)
 		l.sendNext()
 		return
@@ -173,17 +178,13 @@ func (g *Group) Start(job *backend.Job) {
 	for _, l := range g.lanes {
 		l.rouse()
 	}
-	g.mu.Unlock()
+	g.queue.Unlock()
 }
 
-// next returns the transfer whose turn it is, if l should take its next chunk.
-func (g *Group) next(l *lane) *transfer {
-	if len(g.queue) == 0 {
-		return nil
-	}
-	g.turn %= len(g.queue)
-	t := g.queue[g.turn]
-	if len(g.queue) == 1 && !l.idle() {
+// next returns the task whose turn it is, if l should take its next chunk.
+func (g *Group) next(l *lane) *task {
+	t := g.queue.Next()
+	if g.queue.Waiting() == 1 && !l.idle() {
 		// Leave the last chunks to idle lanes, which are on their way.
 		var idle uint64
 		for _, other := range g.lanes {
@@ -191,99 +192,41 @@ func (g *Group) next(l *lane) *transfer {
 				idle++
 			}
 		}
-		if t.left <= idle*t.chunk {
+		if t.Left <= idle*t.State.chunk {
 			return nil
 		}
 	}
 	return t
 }
 
-// stop hands out no more of t.
-func (g *Group) stop(t *transfer, err error) {
-	t.err = cmp.Or(t.err, err)
-	if i := slices.Index(g.queue, t); i >= 0 {
-		g.queue = slices.Delete(g.queue, i, i+1)
+// Cancel implements part of backend.Route.
+func (g *Group) Cancel(job *backend.Job) {
+	g.queue.Lock()
+	defer g.queue.Unlock()
+	t := g.queue.Cancel(job)
+	if t == nil || t.State.canceled {
+		return
 	}
-	t.left = 0
-}
-
-// outcome is a job to finish once the lock is released.
-type outcome struct {
-	job *backend.Job
-	err error
-}
-
-func (o outcome) finish() {
-	if o.job != nil {
-		o.job.Finish(o.err)
+	t.State.canceled = true
+	wait := grace
+	if t.State.op == xfer.Read {
+		wait = 0
 	}
-}
-
-// conclude ends t if nothing of it is left to send or to hear of.
-func (g *Group) conclude(t *transfer) outcome {
-	if t.left > 0 || t.inFlight > 0 || t.abandoned {
-		return outcome{}
-	}
-	return g.end(t)
-}
-
-func (g *Group) end(t *transfer) outcome {
-	delete(g.active, t)
-	if t.unsure {
-		return outcome{t.job, xfer.Errorf(t.err, "%w", xfer.ErrUnconfirmed)}
-	}
-	return outcome{t.job, t.err}
-}
-
-// settle records the end of one of t's chunks.
-func (g *Group) settle(t *transfer, err error) outcome {
-	if t.inFlight--; err != nil {
-		g.stop(t, err)
-	}
-	return g.conclude(t)
-}
-
-// Reap implements part of backend.Route.
-func (g *Group) Reap() {
-	var outcomes []outcome
-	g.mu.Lock()
-	for t := range g.active {
-		cause := t.job.Aborted()
-		if cause == nil || t.reaped {
-			continue
-		}
-		t.reaped = true
-		g.stop(t, cause)
-		if o := g.conclude(t); o.job != nil {
-			outcomes = append(outcomes, o)
-			continue
-		}
-		// From here on the transfer cannot be reused, so the timer cannot hit a later posting.
-		t.job.Scratch = nil
-		wait := grace
-		if t.op == xfer.Read {
-			wait = 0
-		}
-		time.AfterFunc(wait, func() { g.abandon(t) })
-	}
-	g.mu.Unlock()
-	for _, o := range outcomes {
-		o.finish()
-	}
+	time.AfterFunc(wait, func() { g.abandon(t) })
 }
 
 // abandon ends t without the answers to its chunks, once none is being packed or unpacked.
-func (g *Group) abandon(t *transfer) {
-	g.mu.Lock()
-	if _, active := g.active[t]; !active {
-		g.mu.Unlock()
+func (g *Group) abandon(t *task) {
+	g.queue.Lock()
+	if !g.queue.Abandon(t) {
+		g.queue.Unlock()
 		return
 	}
-	t.abandoned, t.unsure = true, t.op == xfer.Write
-	o := g.end(t)
-	g.mu.Unlock()
-	t.touch.Shut()
-	o.finish()
+	t.Unconfirmed = t.State.op == xfer.Write
+	outcome := t.Outcome()
+	g.queue.Unlock()
+	t.State.touch.Shut()
+	t.Job.Finish(outcome)
 }
 
 // Close waits for the lanes, which close when the peer's link goes down.

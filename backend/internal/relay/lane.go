@@ -4,12 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/internal/link"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -23,6 +22,7 @@ type lane struct {
 	ctx     context.Context
 	kill    context.CancelCauseFunc
 	wake    chan struct{}
+	waiting func() // for Payload
 
 	// The group's lock guards these. Requests answered to sent-1 are in flight.
 	chunks         []chunk
@@ -38,30 +38,31 @@ type lane struct {
 }
 
 type chunk struct {
-	transfer *transfer
-	segs     []xfer.Segment
-	payload  Payload
+	task    *task
+	segs    []backend.Segment
+	payload Payload
 }
 
 var errIdle = errors.New("idle")
 
-func (g *Group) addLane(conn *link.Conn, carrier Carrier) {
+func (g *Group) addLane(conn net.Conn, carrier Carrier) {
 	l := &lane{
 		group: g, pipe: newPipe(conn, g.shape), carrier: carrier, wake: make(chan struct{}, 1),
 		chunks: make([]chunk, g.shape.Depth), packer: packer{host: g.host}, unpacker: packer{host: g.host},
 	}
 	l.ctx, l.kill = context.WithCancelCause(g.peer.Context)
-	context.AfterFunc(l.ctx, conn.Close)
-	l.pipe.watch.Quiet = l.quiet
-	unwatch := g.peer.Watch(&l.pipe.watch)
-	g.mu.Lock()
+	context.AfterFunc(l.ctx, func() { _ = conn.Close() }) // it may be closed already
+	l.waiting = l.pipe.stall.Restart
+	l.waiting()
+	unwatch := g.peer.Control.Watch(l.tick)
+	g.queue.Lock()
 	g.lanes = append(g.lanes, l)
-	g.mu.Unlock()
+	g.queue.Unlock()
 	l.senders.Go(l.sendAll)
 	g.running.Go(func() {
 		l.kill(xfer.Errorf(xfer.ErrPeerDown, "a data connection broke: %w", l.receiveAll()))
 		unwatch()
-		l.bury()
+		l.failChunks()
 		l.senders.Wait()
 		carrier.Close()
 	})
@@ -78,22 +79,30 @@ func (l *lane) rouse() {
 	}
 }
 
-func (l *lane) quiet(d time.Duration) {
+// starved is how many timeouts a lane may wait while the peer's other lanes
+// advance. On a congested link, TCP starves some connections for seconds.
+const starved = 4
+
+// tick closes a lane that has stalled, or that has long been idle.
+func (l *lane) tick(beat backend.Heartbeat) bool {
 	g := l.group
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	g.queue.Lock()
+	defer g.queue.Unlock()
+	busy, limit := l.sent != l.answered, g.host.Timeout
+	quiet, moved := l.pipe.tick(beat, busy)
 	switch {
-	case l.sent != l.answered && d >= g.host.Timeout:
-		l.kill(xfer.Errorf(xfer.ErrTimeout, "a data connection made no progress for %v", g.host.Timeout))
-	case len(g.active) == 0 && d >= idleLanes:
+	case busy && quiet >= limit && (beat.Quiet >= limit || quiet/starved >= limit):
+		l.kill(xfer.Errorf(xfer.ErrTimeout, "a data connection made no progress for %v", quiet))
+	case g.queue.Len() == 0 && quiet >= idleLanes:
 		l.retire()
 		l.kill(errIdle)
 	}
+	return moved
 }
 
 func (l *lane) sendAll() {
 	for {
-		l.group.mu.Lock()
+		l.group.queue.Lock()
 		if l.sendNext() {
 			continue
 		}
@@ -112,48 +121,46 @@ func (l *lane) sendAll() {
 // group's lock held, and releases it.
 func (l *lane) sendNext() bool {
 	g := l.group
-	var t *transfer
+	var t *task
 	if !l.dead && !l.sending && l.sent-l.answered < uint64(len(l.chunks)) {
 		t = g.next(l)
 	}
 	if t == nil {
-		g.mu.Unlock()
+		g.queue.Unlock()
 		return false
 	}
 	c := &l.chunks[l.sent%uint64(len(l.chunks))]
-	if want := min(t.cursor.Left(), maxRanges(g.shape.Chunk)); cap(c.segs) < want {
-		c.segs = make([]xfer.Segment, 0, min(2*want, maxRanges(g.shape.Chunk)))
+	if want := min(len(t.Rest), maxRanges(g.shape.Chunk)); cap(c.segs) < want {
+		c.segs = make([]backend.Segment, 0, min(2*want, maxRanges(g.shape.Chunk)))
 	}
-	c.transfer, c.payload = t, Payload{Seq: l.sent, ForGPU: t.forGPU}
-	c.segs, c.payload.Len = t.cursor.Next(c.segs, t.chunk)
-	t.inFlight++
-	t.started = true
-	if t.left -= c.payload.Len; t.left == 0 {
-		g.queue = slices.Delete(g.queue, g.turn, g.turn+1)
-	} else {
-		g.turn++
-	}
+	c.task, c.payload = t, Payload{Seq: l.sent, ForGPU: t.State.forGPU, Waiting: l.waiting}
+	c.segs, c.payload.Len = t.Next(c.segs, t.State.chunk)
+	t.State.started = true
+	g.queue.Issue(t)
 	if l.sent == l.answered {
-		l.pipe.watch.Progress()
+		l.pipe.stall.Restart()
 	}
 	l.sending = true
 	l.senders.Add(1)
-	write := t.op == xfer.Write
-	g.mu.Unlock()
+	write := t.State.op == xfer.Write
+	g.queue.Unlock()
 
-	o := l.send(c, t, write)
+	err := l.send(c, t, write)
 
-	g.mu.Lock()
-	if l.sending = false; len(g.queue) > 0 {
+	g.queue.Lock()
+	if l.sending = false; g.queue.Waiting() > 0 {
 		l.rouse() // in case this was an inline send
 	}
-	g.mu.Unlock()
+	if err != nil {
+		g.queue.Settle(t, err)
+	}
 	l.senders.Done()
-	o.finish()
+	g.queue.Unlock()
 	return true
 }
 
-func (l *lane) send(c *chunk, t *transfer, write bool) outcome {
+// send returns an error if the chunk has not left, and is therefore the caller's to settle.
+func (l *lane) send(c *chunk, t *task, write bool) error {
 	var b Buffer
 	var head []byte
 	var err error
@@ -163,8 +170,8 @@ func (l *lane) send(c *chunk, t *transfer, write bool) outcome {
 		}
 	}
 	if err == nil {
-		err = t.use(func(job *backend.Job) error {
-			head = l.encoder.request(job.Plan, job.Epoch, c.segs, c.payload.Len)
+		err = use(t, func(job *backend.Job) error {
+			head = l.encoder.request(job.Plan, job.Posted, c.segs, c.payload.Len)
 			if !write {
 				return nil
 			}
@@ -173,13 +180,13 @@ func (l *lane) send(c *chunk, t *transfer, write bool) outcome {
 	}
 
 	g := l.group
-	g.mu.Lock()
+	g.queue.Lock()
 	if err = cmp.Or(err, context.Cause(l.ctx)); err != nil {
-		defer g.mu.Unlock()
-		return g.settle(t, err)
+		g.queue.Unlock()
+		return err
 	}
 	l.sent++ // the chunk is now the receiver's
-	g.mu.Unlock()
+	g.queue.Unlock()
 
 	if write {
 		err = l.carrier.Send(l.pipe, head, b)
@@ -189,16 +196,16 @@ func (l *lane) send(c *chunk, t *transfer, write bool) outcome {
 	if err != nil {
 		l.kill(xfer.Errorf(xfer.ErrPeerDown, "a data connection broke: %w", err))
 	}
-	return outcome{}
+	return nil
 }
 
-// use runs f unless the transfer has been abandoned.
-func (t *transfer) use(f func(*backend.Job) error) error {
-	if !t.touch.Enter() {
+// use runs f unless the task has been abandoned.
+func use(t *task, f func(*backend.Job) error) error {
+	if !t.State.touch.Enter() {
 		return xfer.ErrCanceled
 	}
-	defer t.touch.Leave()
-	return f(t.job)
+	defer t.State.touch.Leave()
+	return f(t.Job)
 }
 
 func (l *lane) receiveAll() error {
@@ -210,31 +217,30 @@ func (l *lane) receiveAll() error {
 		} else if status == statusWorking {
 			continue
 		}
-		g.mu.Lock()
+		g.queue.Lock()
 		expected := l.answered != l.sent
 		c := &l.chunks[l.answered%uint64(len(l.chunks))]
-		g.mu.Unlock()
+		g.queue.Unlock()
 		if !expected {
 			return errors.New("a reply to no request")
 		}
-		t := c.transfer
-		if result == nil && t.op == xfer.Read {
+		t := c.task
+		if result == nil && t.State.op == xfer.Read {
 			b, err := l.carrier.Receive(l.ctx, l.pipe, c.payload)
 			if err != nil {
 				return err
 			}
-			result = t.use(func(job *backend.Job) error { return l.unpacker.move(xfer.Read, job.Plan.Local, c.segs, b) })
+			result = use(t, func(job *backend.Job) error { return l.unpacker.move(xfer.Read, job.Plan.Local, c.segs, b) })
 			l.carrier.Release(b)
 		}
-		g.mu.Lock()
+		g.queue.Lock()
 		l.answered++
-		c.transfer = nil
-		o := g.settle(t, result)
-		if len(g.queue) > 0 {
+		c.task = nil
+		g.queue.Settle(t, result)
+		if g.queue.Waiting() > 0 {
 			l.rouse()
 		}
-		g.mu.Unlock()
-		o.finish()
+		g.queue.Unlock()
 	}
 }
 
@@ -246,31 +252,25 @@ func (l *lane) retire() {
 	g.ready.Store(false)
 }
 
-// bury fails what a dead lane had in flight and, if it was the last, what is queued.
-func (l *lane) bury() {
+// failChunks fails what a dead lane had in flight and, if it was the last, what is queued.
+func (l *lane) failChunks() {
 	g, cause := l.group, context.Cause(l.ctx)
-	var outcomes []outcome
-	g.mu.Lock()
+	g.queue.Lock()
+	defer g.queue.Unlock()
 	l.retire()
 	for ; l.answered < l.sent; l.answered++ {
-		t := l.chunks[l.answered%uint64(len(l.chunks))].transfer
-		t.unsure = t.op == xfer.Write
-		outcomes = append(outcomes, g.settle(t, cause))
+		t := l.chunks[l.answered%uint64(len(l.chunks))].task
+		t.Unconfirmed = t.State.op == xfer.Write
+		g.queue.Settle(t, cause)
 	}
-	for len(g.lanes) == 0 && len(g.queue) > 0 {
-		t := g.queue[0]
-		if t.started {
-			g.stop(t, cause)
+	for t := g.queue.Next(); len(g.lanes) == 0 && t != nil; t = g.queue.Next() {
+		if t.State.started {
+			g.queue.Stop(t, cause)
 		} else {
-			g.stop(t, backend.ErrRouteLost)
+			g.queue.Stop(t, backend.ErrRouteLost)
 		}
-		outcomes = append(outcomes, g.conclude(t))
 	}
 	for _, other := range g.lanes {
 		other.rouse()
-	}
-	g.mu.Unlock()
-	for _, o := range outcomes {
-		o.finish()
 	}
 }

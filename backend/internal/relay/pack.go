@@ -2,23 +2,25 @@ package relay
 
 import (
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/gpu"
 	"github.com/ferryxfer/ferry/backend/internal/share"
+	"github.com/ferryxfer/ferry/internal/gpu"
+	"github.com/ferryxfer/ferry/internal/resources"
+	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 // packer copies between users' memory and a buffer. It serves one goroutine.
 type packer struct {
-	host   *backend.Host
-	plan   xfer.Plan
-	buffer [1]*memreg.Region
-	used   []*memreg.Region
-	runner gpu.Runner
+	host   *resources.Host
+	plan   backend.Plan
+	buffer [1]*backend.Region
+	used   []*backend.Region
+	call   sched.Call
 }
 
 // move packs (Write) or unpacks (Read) the Local ranges of segs, which it overwrites.
-func (p *packer) move(op xfer.Op, regions []*memreg.Region, segs []xfer.Segment, b Buffer) error {
+func (p *packer) move(op xfer.Op, regions []*backend.Region, segs []backend.Segment, b Buffer) error {
 	at, n := b.Addr, 0
 	for i := range segs {
 		s := &segs[i]
@@ -45,10 +47,10 @@ func (p *packer) move(op xfer.Op, regions []*memreg.Region, segs []xfer.Segment,
 	if err := gpu.Needs(plan, p.reach); err != nil {
 		return xfer.Errorf(xfer.ErrFault, "%w", err)
 	}
-	return p.runner.Run(p.host.GPUs, plan)
+	return p.host.GPUs.Run(&p.call, plan)
 }
 
-func (p *packer) reach(r *memreg.Region, _ bool, ordinal int) error {
+func (p *packer) reach(r *backend.Region, _ bool, ordinal int) error {
 	if r.Kind == memreg.VRAM {
 		return nil // it has been in reach of its own GPU since it was made
 	}

@@ -3,10 +3,13 @@ package relay
 import (
 	"bufio"
 	"io"
+	"net"
 	"sync"
+	"time"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/sched"
 )
 
 // Pipe is a lane's socket. One goroutine reads it, and one at a time writes.
@@ -14,11 +17,12 @@ type Pipe struct {
 	io.Reader
 	w     io.Writer
 	out   lockedWriter
-	watch backend.Watch
+	conn  *link.Conn
+	stall sched.Stall
 
 	socket *link.Reader
 	// trickling, if set, is called after each read from the socket.
-	trickling interface{ trickled() }
+	trickling func()
 }
 
 // lockedWriter has a lock because TLS may write an alert from the reading goroutine.
@@ -33,14 +37,16 @@ func (l *lockedWriter) Write(b []byte) (int, error) {
 	return l.w.Write(b)
 }
 
-func newPipe(conn *link.Conn, shape Shape) *Pipe {
-	p := &Pipe{socket: link.NewReader(conn)}
+// newPipe takes a lane's connection, as the agent made it.
+func newPipe(lane net.Conn, shape Shape) *Pipe {
+	conn := lane.(*link.Conn)
+	p := &Pipe{conn: conn, socket: link.NewReader(conn)}
 	p.socket.Spin, p.socket.Bulk = shape.Spin, shape.Chunk > expressChunk
 	size := 20 << 10
 	if conn.Encrypted() && p.socket.Bulk {
 		size = 132 << 10 // TLS would otherwise make a system call for every 16 KiB record
 	}
-	p.out.w = bufio.NewWriterSize(conn.Sock, size)
+	p.out.w = bufio.NewWriterSize(conn.Conn, size)
 	p.Reader, p.w = conn.Layer(bufio.NewReaderSize(socketReader{p}, size), &p.out)
 	return p
 }
@@ -60,13 +66,22 @@ func (p *Pipe) Send(head, payload []byte) error {
 	return p.out.w.Flush()
 }
 
+// tick is sched.Stall's Tick. For a busy lane it also asks the kernel, which sees
+// a slow connection advance long before a blocked read or write returns.
+func (p *Pipe) tick(beat backend.Heartbeat, busy bool) (quiet time.Duration, moved bool) {
+	if busy && p.conn.Advanced() {
+		p.stall.Progress()
+	}
+	return p.stall.Tick(beat)
+}
+
 type socketReader struct{ *Pipe }
 
 func (r socketReader) Read(b []byte) (int, error) {
 	n, err := r.socket.Read(b)
 	if n > 0 {
-		if r.watch.Progress(); r.trickling != nil {
-			r.trickling.trickled()
+		if r.stall.Progress(); r.trickling != nil {
+			r.trickling()
 		}
 	}
 	return n, err

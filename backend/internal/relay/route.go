@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/resources"
 	"github.com/ferryxfer/ferry/internal/spin"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // Lanes is the number of lanes for large requests, up to most. Each keeps a core busy on either side.
@@ -18,12 +18,12 @@ func Lanes(most int) int { return min(max(runtime.GOMAXPROCS(0), 2), most) }
 type Route struct{ express, bulk *Group }
 
 // NewRoute makes a route whose large requests use lanes of the given shape.
-func NewRoute(host *backend.Host, peer *backend.Peer, bulk Shape, open Opener) Route {
+func NewRoute(host *resources.Host, peer *backend.Peer, bulk Shape, open Opener) Route {
 	express := Shape{Lanes: 1, Depth: 16, Chunk: expressChunk, Spin: spin.Brief + spin.Spare(spin.Brief)}
 	return Route{NewGroup(host, peer, express, open), NewGroup(host, peer, bulk, open)}
 }
 
-func (r Route) group(plan *xfer.Plan) *Group {
+func (r Route) group(plan *backend.Plan) *Group {
 	if plan.Bytes <= expressChunk {
 		return r.express
 	}
@@ -31,18 +31,20 @@ func (r Route) group(plan *xfer.Plan) *Group {
 }
 
 // Check implements backend.Route.
-func (r Route) Check(plan *xfer.Plan) error { return r.group(plan).Check() }
+func (r Route) Check(plan *backend.Plan) error { return r.group(plan).Check() }
 
 // Prepare implements backend.Route.
-func (r Route) Prepare(ctx context.Context, plan *xfer.Plan) error { return r.group(plan).Prepare(ctx) }
+func (r Route) Prepare(ctx context.Context, plan *backend.Plan) error {
+	return r.group(plan).Prepare(ctx)
+}
 
 // Start implements backend.Route.
 func (r Route) Start(job *backend.Job) { r.group(job.Plan).Start(job) }
 
-// Reap implements backend.Route.
-func (r Route) Reap() {
-	r.express.Reap()
-	r.bulk.Reap()
+// Cancel implements backend.Route.
+func (r Route) Cancel(job *backend.Job) {
+	r.express.Cancel(job)
+	r.bulk.Cancel(job)
 }
 
 // Close waits for the lanes to close.

@@ -2,11 +2,12 @@ package relay
 
 import (
 	"context"
+	"net"
 	"sync/atomic"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/resources"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
@@ -14,32 +15,35 @@ import (
 
 // server is the owner's end of a lane.
 type server struct {
-	peer    *backend.Peer
+	guard   backend.Guard
 	pipe    *Pipe
 	carrier Carrier
 	packer  packer
 	request request
-	regions []*memreg.Region
 	reply   []byte
 
-	working  atomic.Bool   // between a request and its reply
-	lastWord time.Duration // when the initiator last had a sign of progress
+	working    atomic.Bool   // between a request and its reply
+	lastReport time.Duration // when the initiator last had a sign of progress
+	report     func()        // reportProgress, bound once
 }
 
 // Serve answers a lane's requests until it breaks or is closed. It closes the carrier.
-func Serve(host *backend.Host, peer *backend.Peer, conn *link.Conn, shape Shape, carrier Carrier) {
+func Serve(host *resources.Host, peer *backend.Peer, conn net.Conn, shape Shape, carrier Carrier) {
 	defer carrier.Close()
 	ctx, cancel := context.WithCancel(peer.Context)
 	defer cancel()
-	context.AfterFunc(ctx, conn.Close)
-	s := &server{peer: peer, pipe: newPipe(conn, shape), carrier: carrier, packer: packer{host: host}}
-	// A peer that stalls in the middle of a chunk must not keep its staging buffer.
-	s.pipe.watch.Quiet = func(d time.Duration) {
-		if d >= host.Timeout && s.working.Load() {
+	context.AfterFunc(ctx, func() { _ = conn.Close() }) // it may be closed already
+	s := &server{guard: peer.Control.NewGuard(), pipe: newPipe(conn, shape), carrier: carrier, packer: packer{host: host}}
+	s.report = s.reportProgress
+	// A peer whose lanes have all stalled must not keep its staging buffers.
+	defer peer.Control.Watch(func(beat backend.Heartbeat) bool {
+		working := s.working.Load()
+		quiet, moved := s.pipe.tick(beat, working)
+		if working && min(quiet, beat.Quiet) >= host.Timeout {
 			cancel()
 		}
-	}
-	defer peer.Watch(&s.pipe.watch)()
+		return moved
+	})()
 	for seq := uint64(0); s.request.read(s.pipe, shape.Chunk) == nil; seq++ {
 		s.working.Store(true)
 		if s.answer(ctx, seq) != nil {
@@ -52,11 +56,7 @@ func Serve(host *backend.Host, peer *backend.Peer, conn *link.Conn, shape Shape,
 // answer serves one request. Its error is for the lane, not the request.
 func (s *server) answer(ctx context.Context, seq uint64) error {
 	q := &s.request
-	var refused error
-	if s.regions, refused = s.peer.Control.Own(q.gens, s.regions[:0]); refused == nil {
-		refused = q.check(s.regions)
-	}
-	payload := Payload{Seq: seq, Len: q.size, ForGPU: refused == nil && s.regions[0].Kind == memreg.VRAM}
+	payload := Payload{Seq: seq, Len: q.size, ForGPU: q.kind == memreg.VRAM, Waiting: s.report}
 	var b Buffer
 	var err error
 	if q.op == xfer.Write {
@@ -67,9 +67,7 @@ func (s *server) answer(ctx context.Context, seq uint64) error {
 	if err != nil {
 		return err
 	}
-	if refused == nil {
-		refused = s.peer.Admit(q.epoch, func() error { return s.touch(b) })
-	}
+	refused := s.touch(b)
 	s.reply = appendReply(s.reply[:0], statusOK, "")
 	if refused == nil && q.op == xfer.Read {
 		defer s.carrier.Release(b)
@@ -88,26 +86,31 @@ func (s *server) receive(ctx context.Context, p Payload) (Buffer, error) {
 	if p.Len <= smallPayload {
 		return s.carrier.Receive(ctx, s.pipe, p)
 	}
-	s.lastWord, s.pipe.trickling = spin.Now(), s
+	s.lastReport, s.pipe.trickling = spin.Now(), s.report
 	defer func() { s.pipe.trickling = nil }()
 	return s.carrier.Receive(ctx, s.pipe, p)
 }
 
-func (s *server) trickled() {
-	if now := spin.Now(); now-s.lastWord > 50*time.Millisecond {
-		s.lastWord = now
+func (s *server) reportProgress() {
+	if now := spin.Now(); now-s.lastReport > 50*time.Millisecond {
+		s.lastReport = now
+		s.pipe.stall.Restart()
 		_ = s.pipe.Send(appendReply(s.reply[:0], statusWorking, ""), nil) // the reply meets any error again
 	}
 }
 
 func (s *server) touch(b Buffer) error {
-	if closed := memreg.EnterAll(s.regions); closed != nil {
-		return xfer.StaleRegion(closed)
+	regions, err := s.guard.Enter(s.request.posted, s.request.gens)
+	if err != nil {
+		return err
 	}
-	defer memreg.LeaveAll(s.regions)
+	defer s.guard.Leave()
+	if err := s.request.check(regions); err != nil {
+		return err
+	}
 	op := xfer.Write
 	if s.request.op == xfer.Write {
 		op = xfer.Read // from the buffer into our memory
 	}
-	return s.packer.move(op, s.regions, s.request.segs, b)
+	return s.packer.move(op, regions, s.request.segs, b)
 }

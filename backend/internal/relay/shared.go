@@ -3,19 +3,20 @@ package relay
 import (
 	"context"
 	"errors"
+	"net"
 
 	"github.com/ferryxfer/ferry/backend"
-	"github.com/ferryxfer/ferry/backend/internal/staging"
 	"github.com/ferryxfer/ferry/internal/hostmem"
-	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/resources"
+	"github.com/ferryxfer/ferry/internal/staging"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
 )
 
-// NewSharedRoute relays through shared host memory, to the named backend of a
-// peer on this host, whose Accept calls AcceptShared.
-func NewSharedRoute(host *backend.Host, peer *backend.Peer, name string, bulk Shape) Route {
-	return NewRoute(host, peer, bulk, func(ctx context.Context, shape Shape) (*link.Conn, Carrier, error) {
+// NewSharedRoute relays through shared host memory, to a peer on this host, whose
+// backend's Accept calls AcceptShared.
+func NewSharedRoute(host *resources.Host, peer *backend.Peer, bulk Shape) Route {
+	return NewRoute(host, peer, bulk, func(ctx context.Context, shape Shape) (net.Conn, Carrier, error) {
 		release, err := host.Staging.Reserve(memreg.DRAM, shape.WindowSize())
 		if err != nil {
 			return nil, nil, err
@@ -26,9 +27,9 @@ func NewSharedRoute(host *backend.Host, peer *backend.Peer, name string, bulk Sh
 			return nil, nil, err
 		}
 		window := &Window{staging.Own(mem), shape}
-		window.Region.Keep(host, true, release)
+		window.Region.OnRelease(release)
 		lane := &backend.Lane{File: file, Spec: wire.Marshal(&shape)}
-		if _, err := peer.Control.OpenLane(ctx, name, lane); err != nil {
+		if _, err := peer.Control.OpenLane(ctx, lane); err != nil {
 			window.Close()
 			return nil, nil, err
 		}
@@ -37,7 +38,7 @@ func NewSharedRoute(host *backend.Host, peer *backend.Peer, name string, bulk Sh
 }
 
 // AcceptShared is the owner's side of NewSharedRoute.
-func AcceptShared(host *backend.Host, peer *backend.Peer, lane *backend.Lane) (reply []byte, serve func(), err error) {
+func AcceptShared(host *resources.Host, peer *backend.Peer, lane *backend.Lane) (reply []byte, serve func(), err error) {
 	var shape Shape
 	if err := wire.Unmarshal(lane.Spec, &shape); err != nil {
 		return nil, nil, err

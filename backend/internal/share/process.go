@@ -1,6 +1,7 @@
 package share
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -15,7 +16,6 @@ import (
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/hostmem"
-	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
@@ -30,7 +30,7 @@ type Guard struct {
 	err  error
 }
 
-// Grant answers the ask of the peer's Process.
+// Grant answers the request of the peer's Process.
 func (g *Guard) Grant() (backend.Grant, error) {
 	g.once.Do(func() {
 		size := uintptr(os.Getpagesize())
@@ -52,33 +52,33 @@ func (g *Guard) Close() {
 // Process has the kernel copy straight to or from the peer's process.
 type Process struct {
 	Peer *backend.Peer
-	// Backend and Part are the ask that the peer answers with its Guard.
-	Backend string
-	Part    uint32
+	// Part is what the peer answers with its Guard.
+	Part uint32
 
-	guard  atomic.Uint64         // the peer's
-	denied atomic.Pointer[error] // once set, the route is never used again
+	granted backend.Cache[bool]
+	guard   atomic.Uint64                   // the peer's
+	denied  atomic.Pointer[backend.Backoff] // nil unless the latest call was denied
 }
 
 var errHidden = errors.New("the peer's process is in another PID namespace, which rules out process_vm_writev; " +
 	"share the namespace, or use Alloc memory")
 
 // Check implements part of backend.Route.
-func (x *Process) Check(plan *xfer.Plan) error {
+func (x *Process) Check(plan *backend.Plan) error {
 	if x.Peer.PID == 0 {
 		return errHidden
 	}
 	if denied := x.denied.Load(); denied != nil {
-		return *denied
+		return denied.Err()
 	}
-	return backend.CheckKept(plan, x)
+	return x.granted.Check(plan.Remote)
 }
 
 // Prepare implements part of backend.Route.
-func (x *Process) Prepare(ctx context.Context, plan *xfer.Plan) error {
-	if err := x.Peer.AskAndKeep(ctx, x.Backend, plan, x, x.Part, func(_ *memreg.Region, g backend.Grant) (any, func(), error) {
+func (x *Process) Prepare(ctx context.Context, plan *backend.Plan) error {
+	if err := x.granted.Fill(ctx, x.Peer.Control, plan.Remote, x.Part, func(_ *backend.Region, g backend.Grant) (bool, func(), error) {
 		if len(g.Data) != 8 {
-			return nil, nil, errors.New("a malformed grant")
+			return false, nil, errors.New("a malformed grant")
 		}
 		x.guard.Store(binary.LittleEndian.Uint64(g.Data))
 		return true, nil, nil
@@ -86,11 +86,20 @@ func (x *Process) Prepare(ctx context.Context, plan *xfer.Plan) error {
 		return err
 	}
 	// Touch the guard alone, to learn whether the call is allowed.
-	if err := x.Copy(plan.Op, nil); err != nil && !errors.Is(err, backend.ErrRouteLost) {
-		return err
+	err := x.Copy(plan.Op, nil)
+	if denial := (*deniedError)(nil); errors.As(err, &denial) {
+		return denial.why
+	} else if err == nil {
+		x.denied.Store(nil)
 	}
-	return x.Check(plan)
+	return err
 }
+
+// deniedError is backend.ErrRouteLost, with its reason.
+type deniedError struct{ why error }
+
+func (e *deniedError) Error() string { return e.why.Error() }
+func (*deniedError) Unwrap() error   { return backend.ErrRouteLost }
 
 // Mechanism names the system call for op.
 func Mechanism(op xfer.Op) string { return syscalls[op].name }
@@ -102,13 +111,13 @@ const (
 )
 
 // Copy moves a few segments. If the call has been denied since Check, it fails with backend.ErrRouteLost.
-func (x *Process) Copy(op xfer.Op, segs []xfer.Segment) error {
+func (x *Process) Copy(op xfer.Op, segs []backend.Segment) error {
 	var local, remote [1 + FewSegments]iovec
 	return x.call(op, segs, local[:], remote[:])
 }
 
 // CopyMany is Copy for longer lists.
-func (x *Process) CopyMany(op xfer.Op, segs []xfer.Segment) error {
+func (x *Process) CopyMany(op xfer.Op, segs []backend.Segment) error {
 	var local, remote [1 + ManySegments]iovec
 	return x.call(op, segs, local[:], remote[:])
 }
@@ -126,7 +135,7 @@ var syscalls = [...]struct {
 // guardByte is our end of the touch on the guard. Its value means nothing.
 var guardByte [1]byte
 
-func (x *Process) call(op xfer.Op, segs []xfer.Segment, local, remote []iovec) error {
+func (x *Process) call(op xfer.Op, segs []backend.Segment, local, remote []iovec) error {
 	local[0], remote[0] = iovec{hostmem.Addr(guardByte[:]), 1}, iovec{x.guard.Load(), 1}
 	want := uint64(1)
 	for i := range segs {
@@ -144,8 +153,8 @@ func (x *Process) call(op xfer.Op, segs []xfer.Segment, local, remote []iovec) e
 		return xfer.Errorf(xfer.ErrPeerDown, "%s: its process or its agent is gone", call.name)
 	case errno == unix.EPERM || errno == unix.ENOSYS || errno == unix.EACCES:
 		why := fmt.Errorf("%s is denied (%w), as seccomp and Yama can do; grant CAP_SYS_PTRACE, or use Alloc memory", call.name, errno)
-		x.denied.Store(&why)
-		return backend.ErrRouteLost
+		x.denied.Store(new(cmp.Or(x.denied.Load(), new(backend.Backoff)).Next(why)))
+		return &deniedError{why}
 	case errno != 0:
 		return xfer.Errorf(xfer.ErrFault, "%s: %w", call.name, errno)
 	}

@@ -10,23 +10,21 @@ import (
 	"github.com/ferryxfer/ferry/internal/gate"
 	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/internal/link"
-	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
 )
 
 // Grant hands a peer the file behind Alloc memory.
-func Grant(r *memreg.Region) (backend.Grant, error) {
-	f := backend.SharedFile(r)
-	if f == nil {
+func Grant(r *backend.Region) (backend.Grant, error) {
+	if !r.Shared {
 		return backend.Grant{}, errors.New("the region did not come from Alloc")
 	}
-	f, err := link.Dup(f)
+	f, err := link.Dup(r.File)
 	return backend.Grant{File: f, Direct: true}, err
 }
 
 // Map maps what Grant gave for the peer's region r. A goroutine faults the
 // pages in, so a first small transfer does not wait for all of them.
-func Map(r *memreg.Region, g backend.Grant) (addr uint64, unmap func(), err error) {
+func Map(r *backend.Region, g backend.Grant) (addr uint64, unmap func(), err error) {
 	if g.File == nil {
 		return 0, nil, errors.New("the peer sent no file")
 	}
@@ -52,7 +50,7 @@ func Map(r *memreg.Region, g backend.Grant) (addr uint64, unmap func(), err erro
 
 // Copy moves segments within this address space. Deltas, unless nil, is added
 // to remote addresses by region. A bad address gives an error, not a crash.
-func Copy(op xfer.Op, segs []xfer.Segment, deltas []uint64) error {
+func Copy(op xfer.Op, segs []backend.Segment, deltas []uint64) error {
 	if err := hostmem.Guard(func() {
 		for i := range segs {
 			s := &segs[i]

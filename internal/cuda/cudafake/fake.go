@@ -15,8 +15,8 @@ import (
 	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/internal/cuda"
+	"github.com/ferryxfer/ferry/internal/region"
 	"github.com/ferryxfer/ferry/internal/topo"
-	"github.com/ferryxfer/ferry/memreg"
 )
 
 // The machine's eight GPUs, by their fixed numbers. All are joined by NVLink but these two.
@@ -43,8 +43,8 @@ type Driver struct {
 	devices []cuda.Device
 
 	mu            sync.RWMutex
-	table         memreg.Table // device memory as VRAM and pinned host memory as DRAM, both on device 0
-	memory        map[*memreg.Region]*memory
+	table         region.Table // device memory as VRAM and pinned host memory as DRAM, both on device 0
+	memory        map[*region.Region]*memory
 	reserved      map[uint64][]byte
 	peers         map[[2]int]bool
 	lastID        uint64
@@ -75,7 +75,7 @@ func New(visible ...int) *Driver {
 	}
 	return &Driver{
 		visible: visible, devices: devices,
-		memory: map[*memreg.Region]*memory{}, reserved: map[uint64][]byte{}, peers: map[[2]int]bool{},
+		memory: map[*region.Region]*memory{}, reserved: map[uint64][]byte{}, peers: map[[2]int]bool{},
 		streams: map[uintptr]*stream{}, events: map[cuda.Event]*atomic.Bool{},
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/hostmem"
+	"github.com/ferryxfer/ferry/internal/region"
 	"github.com/ferryxfer/ferry/memreg"
 )
 
@@ -31,7 +32,8 @@ func (d *Driver) add(m *memory) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.lastID++
-	r := &memreg.Region{Desc: memreg.Desc{Addr: m.Base, Len: m.Size}, Kind: kindOf(m)}
+	r := new(region.Region)
+	r.Addr, r.Len, r.Kind = m.Base, m.Size, kindOf(m)
 	m.ID, d.memory[r] = d.lastID, m
 	d.table.Insert(r)
 }

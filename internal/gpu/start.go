@@ -1,0 +1,166 @@
+package gpu
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/sched"
+	"github.com/ferryxfer/ferry/internal/spin"
+	"github.com/ferryxfer/ferry/memreg"
+)
+
+// Executor is the ordinal of the GPU that copies for one region of a plan's VRAM side.
+//
+// That side is the local one if it is VRAM. For a remote region we use our own
+// context on its GPU, or on any if that one is hidden from us.
+func Executor(plan *backend.Plan, r *backend.Region) int {
+	if plan.LocalKind == memreg.VRAM {
+		return r.Device
+	}
+	return Nearest(r.GPU)
+}
+
+func vramSide(plan *backend.Plan) []*backend.Region {
+	if plan.LocalKind == memreg.VRAM {
+		return plan.Local
+	}
+	return plan.Remote
+}
+
+// Needs calls f for each region and each GPU that has to reach it, until f fails.
+func Needs(plan *backend.Plan, f func(r *backend.Region, remote bool, ordinal int) error) error {
+	var scratch [8]int
+	ordinals := scratch[:0]
+	vram, other, vramIsRemote := plan.Local, plan.Remote, false
+	if plan.LocalKind != memreg.VRAM {
+		vram, other, vramIsRemote = other, vram, true
+	}
+	for _, r := range vram {
+		ordinal := Executor(plan, r)
+		if err := f(r, vramIsRemote, ordinal); err != nil {
+			return err
+		}
+		if !slices.Contains(ordinals, ordinal) {
+			ordinals = append(ordinals, ordinal)
+		}
+	}
+	for _, ordinal := range ordinals {
+		for _, r := range other {
+			if err := f(r, !vramIsRemote, ordinal); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// smallJob is the size up to which a job takes the queue for small copies.
+const smallJob = 256 << 10
+
+// Start begins a job, all of whose Needs have a Reach.
+func (e *Engine) Start(job *backend.Job) {
+	plan := job.Plan
+	side := vramSide(plan)
+	first := Executor(plan, side[0])
+	if slices.ContainsFunc(side[1:], func(r *backend.Region) bool { return Executor(plan, r) != first }) {
+		e.split(job)
+	} else {
+		e.Opened(first).start(job)
+	}
+	e.rouse()
+}
+
+func (d *Device) start(job *backend.Job) {
+	q := &d.queues[0]
+	if job.Plan.Bytes > smallJob {
+		q = &d.queues[1+job.Plan.Op]
+	}
+	q.submit(job)
+}
+
+// Cancel implements part of backend.Route. What a GPU has been given still runs to its end.
+func (e *Engine) Cancel(job *backend.Job) {
+	e.splitsMu.Lock()
+	s, cause := e.splits[job], job.Aborted()
+	e.splitsMu.Unlock()
+	if s == nil {
+		e.each(func(q *queue) { q.cancel(job) })
+	} else if cause != nil {
+		for _, part := range s.parts {
+			part.Abort(cause)
+			e.Cancel(part)
+		}
+	}
+}
+
+// split is a job whose memory is on several GPUs, as one part for each.
+type split struct {
+	engine *Engine
+	whole  *backend.Job
+	parts  map[int]*backend.Job // by ordinal
+
+	mu    sync.Mutex
+	ended int
+	err   error
+}
+
+func (e *Engine) split(job *backend.Job) {
+	plan, s := job.Plan, &split{engine: e, whole: job, parts: map[int]*backend.Job{}}
+	side := vramSide(plan)
+	partOf := make([]*backend.Plan, len(side))
+	for _, seg := range plan.Segments {
+		i := seg.R
+		if plan.LocalKind == memreg.VRAM {
+			i = seg.L
+		}
+		if partOf[i] == nil {
+			ordinal := Executor(plan, side[i])
+			if s.parts[ordinal] == nil {
+				part := *plan
+				part.Segments, part.Bytes = nil, 0
+				s.parts[ordinal] = &backend.Job{Plan: &part, Owner: s}
+			}
+			partOf[i] = s.parts[ordinal].Plan
+		}
+		partOf[i].Segments, partOf[i].Bytes = append(partOf[i].Segments, seg), partOf[i].Bytes+seg.Len
+	}
+	e.splitsMu.Lock()
+	if e.splits == nil {
+		e.splits = map[*backend.Job]*split{}
+	}
+	e.splits[job] = s
+	e.splitsMu.Unlock()
+	for ordinal, part := range s.parts {
+		e.Opened(ordinal).start(part)
+	}
+}
+
+func (s *split) JobEnded(err error) {
+	s.mu.Lock()
+	s.ended, s.err = s.ended+1, cmp.Or(s.err, err)
+	last := s.ended == len(s.parts)
+	s.mu.Unlock()
+	if last {
+		s.engine.splitsMu.Lock()
+		delete(s.engine.splits, s.whole)
+		s.engine.splitsMu.Unlock()
+		s.whole.Finish(s.err)
+	}
+}
+
+// Spin is how long a waiter polls for a GPU copy before it parks. Parking adds
+// about 100 µs, which no longer matters beyond this.
+const Spin = 4 * time.Millisecond
+
+// Run is Start and a wait.
+func (e *Engine) Run(call *sched.Call, plan *backend.Plan) error {
+	e.Start(call.Job(plan))
+	spin.Until(Spin, func() bool {
+		e.Poll()
+		return call.Ended()
+	})
+	return call.Wait()
+}
