@@ -112,7 +112,7 @@ func TestWriterIsStopped(t *testing.T) {
 		cluster.RequireTyped(t, p.AwaitEvent(xfer.PeerDown).Err, xfer.ErrTimeout)
 
 		err := cluster.Within(brief/4, func(ctx context.Context) error { return p.DeregisterMem(ctx, memory.List) })
-		if ownerCopies(r) {
+		if ownerCopies(r) || r.Backend == "ucx" { // closing our UCX worker has ended its access
 			require.NoError(t, err)
 		} else {
 			cluster.RequireTyped(t, err, xfer.ErrHeld, `by peer "writer"`)

@@ -25,6 +25,7 @@ func TestRegisteringAgainDoesNotForgetAHolder(t *testing.T) {
 		cluster.RequireTyped(t, briefly(deregister), xfer.ErrHeld, `"writer"`)
 
 		p.Target.Resume()
+		require.NoError(t, p.FencePeer(cluster.Deadline(t), "writer")) // or the deregistration would wait for the whole write
 		cluster.Deregister.On(p.Us, memory.List)
 		memory.Refill()
 		require.Error(t, cluster.Wait.Err(p.Target, request))

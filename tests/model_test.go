@@ -58,15 +58,13 @@ type world struct {
 	rng                         *rand.Rand
 	members                     [3]*member
 	transfers, kills, killEvery int
-	requests, fences            int
+	requests                    int
 }
 
 type member struct {
 	*cluster.Node
 	regions []*region
 	views   map[*member][]*region // as of the metadata that it last loaded
-	// fenced holds the peers that may not yet have learnt of a fence.
-	fenced map[*member]bool
 }
 
 // region is memory and what it must hold. Once deregistered it is still watched, until it is freed.
@@ -95,7 +93,7 @@ func (m *member) forget() {
 	for _, r := range m.regions {
 		r.live = false
 	}
-	m.regions, m.views, m.fenced = nil, map[*member][]*region{}, map[*member]bool{}
+	m.regions, m.views = nil, map[*member][]*region{}
 }
 
 func (w *world) respawn(i int) {
@@ -228,31 +226,24 @@ func (w *world) burst(a, b *member, local, remote *region) {
 		defer close(posted)
 		outcomes, died = postAll.Try(initiator, all)
 	}()
-	fences := w.fences
 	allowed := w.disturb(a, b, remote)
 	<-posted
 	if cancels {
 		allowed = append(allowed, xfer.ErrCanceled)
 	}
-	if b.fenced[a] {
-		allowed = append(allowed, xfer.ErrFenced)
-	}
 	require.True(w.t, died == nil || initiator.Dead, "%v", died)
 
 	// Only a fence makes the outcome of a write that failed final.
-	succeeded, moved := map[string]bool{}, false
+	succeeded := map[string]bool{}
 	for i, outcome := range outcomes {
 		if err := outcome.Err(); err == nil {
 			succeeded[all[i].Notif] = true
-			moved = moved || slices.ContainsFunc(parts[i], func(s cluster.Span) bool { return s.Len > 0 })
 		} else {
 			require.True(w.t, slices.ContainsFunc(allowed, func(e error) bool { return errors.Is(err, e) }), "%v", err)
 		}
 	}
-	// Bytes that moved show that the peer knows of every fence from before the burst.
-	if b.fenced[a] = b.fenced[a] && (!moved || w.fences > fences); !target.Dead && !stale && len(succeeded) < len(all) {
+	if !target.Dead && !stale && len(succeeded) < len(all) {
 		cluster.Fence.On(target, initiator.Name)
-		b.fenced[a] = true
 	}
 	w.transfers += len(succeeded)
 
@@ -330,8 +321,7 @@ func (w *world) disturb(a, b *member, remote *region) []error {
 		return []error{xfer.ErrStale}
 	case n == 2:
 		cluster.Fence.On(b.Node, a.Name)
-		w.fences++
-		b.fenced[a] = true
+		return []error{xfer.ErrFenced}
 	}
 	return nil
 }

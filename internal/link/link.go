@@ -23,7 +23,6 @@ var (
 	ErrExited   = errors.New("its process has exited")
 	ErrLeft     = errors.New("it has closed its agent")
 	ErrDropped  = errors.New("it has dropped the connection")
-	ErrReset    = errors.New("its connection was closed or reset")
 	ErrProtocol = errors.New("it broke the protocol")
 )
 
@@ -247,7 +246,7 @@ func (l *Link) explain(err error) error {
 	case l.local && l.started: // a live agent says goodbye first
 		return ErrExited
 	}
-	return ErrReset
+	return errors.New("its connection was closed or reset")
 }
 
 func (l *Link) dispatch(f Frame) error {

@@ -57,7 +57,9 @@ func (p *Peer) flush() {
 
 // presumedDead reports whether the peer has probably ended, so that nobody waits for what we sent it. It needs the lock.
 func (p *Peer) presumedDead() bool {
-	return p.gone != nil || p.superseded || link.Refused(p.failure) || p.target.Load() == nil && errors.Is(p.failure, link.ErrReset)
+	// One that we cannot dial would have come back at once from a broken connection.
+	broke := p.target.Load() == nil && p.failure != nil && !errors.Is(p.failure, xfer.ErrTimeout)
+	return p.gone != nil || p.superseded || link.Refused(p.failure) || broke
 }
 
 // Close ends the links. No other call may be in progress, or follow. It reports the
