@@ -3,7 +3,6 @@ package peer
 import (
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -73,10 +72,7 @@ func (t *Table) Close() error {
 	var lost []string
 	for _, p := range t.all() {
 		p.mu.Lock()
-		n := p.box.GiveUp(math.MaxUint64)
-		if p.reportLost(n, xfer.ErrClosed); !p.presumedDead() {
-			p.lostAtClose += n
-		}
+		p.giveUpAll(xfer.ErrClosed)
 		if p.lostAtClose > 0 {
 			lost = append(lost, fmt.Sprintf("%d to peer %q", p.lostAtClose, p.Card.Name))
 		}

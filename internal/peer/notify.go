@@ -91,9 +91,6 @@ func (p *Peer) giveUpAll(cause error) { p.giveUp(math.MaxUint64, cause) }
 
 // giveUp drops the unconfirmed notifications before a mark, and says so. There must be no link.
 func (p *Peer) giveUp(mark uint64, cause error) {
-	if p.table.ctx.Err() != nil {
-		return // Close reports them
-	}
 	n := p.box.GiveUp(mark)
 	if p.reportLost(n, cause); n > 0 && !isFinal(cause) { // a peer's end is reported already
 		p.alertAfter(0, &xfer.Error{Op: "notify", Peer: p.Card.Name, Err: cause})

@@ -171,7 +171,8 @@ func (p *Peer) install(h *handshake) bool {
 
 // linkDown starts the draining of the session.
 func (p *Peer) linkDown(cause error) {
-	if time.Since(p.session.began) > time.Second {
+	// Links that keep breaking are remade after a short pause, and one that lasted at once.
+	if p.failures = min(p.failures, 3); time.Since(p.session.began) > time.Second {
 		p.failures = 0
 	}
 	if p.enter(draining); isFinal(cause) {

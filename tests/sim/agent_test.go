@@ -47,7 +47,8 @@ type agent struct {
 	pauses          int
 	resumed         wait.Signal
 
-	blocks [3]block
+	blocks [2]block
+	made   []*write // and not yet posted
 	// fenced is, by name, the number of writes that had been posted when a fence that has succeeded was called.
 	fenced    map[string]int
 	hasFenced map[string]bool

@@ -101,6 +101,7 @@ func (a *agent) fence(ctx context.Context, name string, posted int) error {
 // write is a request, with a notification.
 type write struct {
 	id         uint64
+	posted     int // its place among all postings, from 1
 	from, to   *agent
 	block      *block
 	allocation string // of the block, as the metadata has it
@@ -141,8 +142,8 @@ func (a *agent) notify(name string) (*note, error) {
 	return n, err
 }
 
-// post writes to one of a peer's blocks.
-func (a *agent) post(name string, index int, opts ...xfer.Option) (*write, error) {
+// makeWrite makes a request for one of a peer's blocks.
+func (a *agent) makeWrite(name string, index int, opts ...xfer.Option) (*write, error) {
 	w := a.world
 	p, err := a.peers.FindLoaded(name)
 	if err != nil {
@@ -162,19 +163,29 @@ func (a *agent) post(name string, index int, opts ...xfer.Option) (*write, error
 		x.allocation = checked.Remote[0].Label
 		err = x.request.Init(&a.requests, p, checked, append(opts, xfer.WithNotif(msg)))
 	}
-	if err == nil {
-		err = x.request.Post(nil)
-	}
 	if err != nil {
 		x.end(err)
-		return x, err
+	}
+	return x, err
+}
+
+func (x *write) post() error {
+	w := x.from.world
+	w.locked(func() {
+		w.posts++
+		x.posted = w.posts
+		w.logf("%v posts write %d to %v", x.from, x.id, x.to)
+	})
+	if err := x.request.Post(nil); err != nil {
+		x.end(err)
+		return err
 	}
 	go func() {
 		<-x.request.Done()
 		_, err := x.request.Status()
 		x.end(err)
 	}()
-	return x, nil
+	return nil
 }
 
 func (x *write) end(err error) {
@@ -203,7 +214,7 @@ func (w *world) writeOf(plan *backend.Plan) *write {
 func (w *world) land(x *write) {
 	switch x.landed = true; {
 	case x.to.killed:
-	case int(x.id) < x.to.fenced[x.from.card.Name]:
+	case x.posted <= x.to.fenced[x.from.card.Name]:
 		w.failf("write %d landed after a fence", x.id)
 	case x.block.safe:
 		w.failf("write %d landed after a deregistration", x.id)
@@ -261,7 +272,7 @@ func (w *world) audit() {
 		}
 	}
 	for _, x := range w.writes {
-		if !x.ended {
+		if x.posted > 0 && !x.ended {
 			w.failf("write %d never ended", x.id)
 		}
 	}

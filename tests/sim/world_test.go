@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -50,9 +51,9 @@ type tally struct {
 }
 
 func (t *tally) add(w *world) {
-	t.runs, t.faults, t.writes, t.hours = t.runs+len(w.runs), t.faults+w.faults, t.writes+len(w.writes), t.hours+time.Since(w.began).Hours()
+	t.runs, t.faults, t.writes, t.hours = t.runs+len(w.runs), t.faults+w.faults, t.writes+w.posts, t.hours+time.Since(w.began).Hours()
 	for _, x := range w.writes {
-		if x.err == nil {
+		if x.ended && x.err == nil {
 			t.succeeded++
 		}
 	}
@@ -79,15 +80,15 @@ type world struct {
 	cables  [][]cable      // by the indices of the sender and the receiver
 	pending sync.WaitGroup // faults that have yet to end, and agents that are closing
 
-	mu       sync.Mutex
-	runs     []*agent
-	byID     map[link.ID]*agent
-	sockets  []*socket
-	writes   []*write
-	notes    []*note
-	faults   int
-	story    []string
-	failures []string
+	mu            sync.Mutex
+	runs          []*agent
+	byID          map[link.ID]*agent
+	sockets       []*socket
+	writes        []*write
+	notes         []*note
+	posts, faults int
+	story         []string
+	failures      []string
 }
 
 func (w *world) logf(format string, args ...any) {
@@ -135,10 +136,10 @@ func (w *world) run() {
 	for _, p := range w.order {
 		w.start(p)
 	}
-	for range 40 + 4*len(w.order) {
+	for range 90 + 6*len(w.order) {
 		w.step()
 		synctest.Wait()
-		time.Sleep(w.duration(time.Microsecond, w.timeout))
+		time.Sleep(w.duration(time.Microsecond, w.timeout<<w.rng.IntN(3)))
 		synctest.Wait()
 	}
 	w.pending.Wait()
@@ -180,21 +181,27 @@ func (w *world) step() {
 		if w.rng.IntN(8) == 0 {
 			opts = append(opts, xfer.WithTimeout(w.duration(time.Millisecond, w.timeout)))
 		}
-		say("writes to", "as", len(w.writes))
-		_, _ = a.post(name, b, opts...) // the model has the outcome
-	case choice < 58:
+		if x, err := a.makeWrite(name, b, opts...); err == nil {
+			a.made = append(a.made, x)
+		}
+		if len(a.made) > 0 && choice < 34 { // some wait while the world changes
+			i := max(0, len(a.made)-1-w.rng.IntN(2)*w.rng.IntN(len(a.made)))
+			_ = a.made[i].post() // the model has the outcome
+			a.made = slices.Delete(a.made, i, i+1)
+		}
+	case choice < 53:
 		_, err := a.notify(name)
 		say("notifies", len(w.notes)-1, err)
-	case choice < 65:
+	case choice < 61:
 		say("fences")
-		posted := len(w.writes)
+		posted := w.posts
 		w.locked(func() { a.hasFenced[name] = true })
 		a.async(func(ctx context.Context) { _ = a.fence(ctx, name, posted) }) // the model has the outcome
 	case choice < 71 && !busy:
 		a.deregister(&a.blocks[b])
-	case choice < 77 && !busy:
+	case choice < 79 && !busy:
 		a.register(&a.blocks[b], blockSize>>w.rng.IntN(2))
-	case choice < 81:
+	case choice < 83:
 		if p, err := a.peers.Find(name); err == nil {
 			say("invalidates")
 			w.locked(func() { a.loaded[other.place] = nil })
@@ -341,11 +348,14 @@ func (w *world) requireWrite(a, owner *agent) {
 	w.locked(func() { owner.hasFenced[a.card.Name] = true })
 	err := a.load(owner)
 	if err == nil && w.rng.IntN(2) == 0 {
-		err = owner.fence(context.Background(), a.card.Name, len(w.writes))
+		err = owner.fence(context.Background(), a.card.Name, w.posts)
 	}
 	var x *write
 	if err == nil {
-		x, err = a.post(owner.card.Name, 0)
+		x, err = a.makeWrite(owner.card.Name, 0)
+	}
+	if err == nil {
+		err = x.post()
 	}
 	if err == nil {
 		<-x.request.Done()
