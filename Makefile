@@ -1,4 +1,4 @@
-# Whatever the tests need beyond Go, gcc, g++, pip and iproute2 is fetched into .cache.
+# Whatever the tests need beyond Go, gcc, g++, pip, iproute2 and util-linux is fetched into .cache.
 CACHE := $(CURDIR)/.cache
 GOLANGCI := $(CACHE)/golangci-lint-2.15.0/golangci-lint
 UCX := $(CACHE)/ucx-1.22/libucx
@@ -72,6 +72,7 @@ test-ucx-oldest: $(UCX_OLDEST)
 		go test -count=1 -short -run 'TestUCX|TestDeclarations|TestPutAndGet|TestConformance/ucx,DRAM-DRAM$$' ./internal/ucp ./tests
 
 soak: $(UCX)
+	go test -v -count=1 -timeout 3h ./tests/sim -seeds 100000
 	$(TEST_ENV) go test -v -count=1 -timeout 3h -run TestModel ./tests -transfers 1000000 -kills 1000
 
 FUZZTIME ?= 30s
