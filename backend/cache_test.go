@@ -54,7 +54,7 @@ func TestAFailureIsRetriedAfterADoublingPause(t *testing.T) {
 			require.Equal(t, errOpen, c.Put(&r, 0, nil, errOpen))
 			time.Sleep(min(10*time.Millisecond<<i, 30*time.Second) - 1)
 			require.Equal(t, errOpen, c.Check([]*Region{&untried, &r}))
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 		}
 		require.NoError(t, c.Put(&r, 1, nil, nil))
 		assert.NoError(t, c.Check([]*Region{&r}))

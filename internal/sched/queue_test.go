@@ -39,7 +39,7 @@ func newJob(lengths ...uint64) *tracked {
 
 func issue(q *Queue[int], limit uint64) (task *Task[int], size uint64) {
 	if task = q.Next(); task != nil {
-		_, size = task.Cursor.Next(make([]backend.Segment, 2), limit)
+		_, size = task.Next(make([]backend.Segment, 2), limit)
 		q.Issue(task)
 	}
 	return task, size
