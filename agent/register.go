@@ -137,5 +137,9 @@ func (in inspector) Admit(r, previous *backend.Region) error {
 		}
 		return nil
 	}
-	return in.backends.StoreOf(r.Kind).Register(r)
+	err := in.backends.StoreOf(r.Kind).Register(r)
+	if err != nil && len(xfer.KindsOf(err)) == 0 {
+		return xfer.Errorf(xfer.ErrInvalid, "%w", err)
+	}
+	return err
 }

@@ -81,7 +81,8 @@ type Conn interface {
 // Store is a backend whose target has no link. A program registers the store's
 // kind of memory with its own agent, and gives that agent's name as the peer.
 type Store interface {
-	// Register checks a region of the store's kind before any request can use it.
+	// Register checks a region of the store's kind before any request can use it. It
+	// has no Gen yet, and is released at once if it repeats an earlier registration.
 	// What it opens belongs in a Cache, which closes it at deregistration.
 	Register(*Region) error
 	// Routes lists the ways to the storage, fastest first.

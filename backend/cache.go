@@ -10,7 +10,7 @@ import (
 
 // Cache keeps one T for each region, such as a mapping or a key, until the
 // region is released. It also remembers a failure to make one, for as long as
-// Backoff says. The zero value is ready. Reading takes no lock.
+// Backoff says. The zero value is ready. Reading takes no lock. If T is an interface, a value may not be nil.
 type Cache[T any] struct{ key cacheKey }
 
 // cacheKey has a size, so that each cache has an address of its own.

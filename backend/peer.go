@@ -31,6 +31,7 @@ type Control interface {
 	// the link or a stale region.
 	RequestGrants(ctx context.Context, requests []GrantRequest, each func(i int, g Grant, refusal error)) error
 	// OpenLane connects lane.Conn to the peer's Conn.Accept, and returns its reply.
+	// The caller closes the connection, at the latest when Peer.Context ends.
 	OpenLane(ctx context.Context, lane *Lane) (reply []byte, err error)
 	// NewGuard returns a guard for one goroutine that copies on the peer's behalf.
 	NewGuard() Guard
@@ -52,7 +53,7 @@ type Grant struct {
 	Data []byte
 	File *os.File // closed once it has been sent or used; only on one host
 	// Direct means that the peer can now touch the region unaided, so
-	// deregistration and fences must wait for the peer to let go.
+	// deregistration and fences must wait for the peer to let go. It needs a region.
 	Direct bool
 }
 

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/memreg"
 )
 
@@ -40,6 +41,14 @@ type attachment struct {
 
 func (r *Region) String() string { return fmt.Sprintf("%v %v", r.Kind, r.Desc) }
 
+// Bytes is the n bytes at addr of one of this process's own DRAM regions. It is nil if they are not all inside it.
+func (r *Region) Bytes(addr, n uint64) []byte {
+	if r.Kind != memreg.DRAM || !r.Contains(addr, n) {
+		return nil
+	}
+	return hostmem.Bytes(addr, n)
+}
+
 func (r *Region) attached() []attachment {
 	if all := r.attachments.Load(); all != nil {
 		return *all
@@ -63,7 +72,7 @@ func (r *Region) attach(a attachment) {
 	r.attachments.Store(new(append(all, a)))
 }
 
-// OnRelease makes Release call f.
+// OnRelease makes Release call f, which may not attach anything to the region.
 func (r *Region) OnRelease(f func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -53,5 +54,5 @@ type Info struct {
 
 // Estimate is how long plan should take.
 func (i Info) Estimate(plan *Plan) time.Duration {
-	return i.Latency + max(time.Duration(len(plan.Segments))*i.PerSegment, time.Duration(float64(plan.Bytes)/i.GBps))
+	return i.Latency + max(time.Duration(len(plan.Segments))*i.PerSegment, time.Duration(float64(plan.Bytes)/cmp.Or(i.GBps, 1)))
 }

@@ -56,7 +56,8 @@ func (d *direct) Prepare(ctx context.Context, plan *backend.Plan) error {
 	w, err := d.conn.dial(ctx)
 	if err != nil {
 		return err
-	} else if !d.Applies(plan) {
+	}
+	if !d.Applies(plan) {
 		return backend.Expected("packing is faster for these blocks")
 	} else if w.emulated && plan.HasVRAM() {
 		return errEmulatedVRAM

@@ -80,11 +80,12 @@ func (s *Session) countLane(kind laneKind, c *link.Conn) error {
 	for _, n := range s.lanes {
 		total += n
 	}
-	if total == maxLanes {
+	switch {
+	case total == maxLanes:
 		return errors.New("too many data connections")
-	} else if s.lanes[kind] > 0 && left < limit/4 {
+	case s.lanes[kind] > 0 && left < limit/4:
 		return fmt.Errorf("it has used most of its %d open files", limit)
-	} else if !s.serving.Enter() {
+	case !s.serving.Enter():
 		return xfer.ErrPeerDown
 	}
 	s.lanes[kind]++

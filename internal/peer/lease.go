@@ -150,7 +150,7 @@ func (s *Session) serveLease(request *proto.LeaseRequest, _ []*os.File) (reply *
 			}
 			if err != nil {
 				link.CloseFiles(g.File)
-				out.Refusal = err.Error()
+				out.Refusal = proto.Reason(err)
 				return false
 			}
 			if out.Data, out.HasFile = g.Data, g.File != nil; out.HasFile {

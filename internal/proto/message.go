@@ -12,6 +12,7 @@
 package proto
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -99,8 +100,11 @@ func Refuse(err error) *Message {
 	if r, ok := err.(*Refusal); ok { //nolint:errorlint // one that is wrapped came from a third agent
 		return &Message{Code: r.Code, Refusal: r.Text}
 	}
-	return &Message{Refusal: err.Error()}
+	return &Message{Refusal: Reason(err)}
 }
+
+// Reason is err's text, which is never empty: that would read as success.
+func Reason(err error) string { return cmp.Or(err.Error(), "no reason was given") }
 
 // RefuseUnknown returns the reply to a request whose method the callee does not know.
 func RefuseUnknown(request *Message) *Message {
@@ -118,7 +122,11 @@ func (m Method[Request, Reply]) Request(body *Request) *Message {
 // Result opens a reply. A refusal is returned as a *Refusal.
 func (Method[Request, Reply]) Result(reply *Message) (*Reply, error) {
 	if reply.Refusal != "" {
-		return nil, &Refusal{reply.Code, reply.Refusal}
+		refusal := &Refusal{reply.Code, reply.Refusal}
+		if refusal.Code > Crossed {
+			refusal.Code = Failed
+		}
+		return nil, refusal
 	}
 	body := new(Reply)
 	return body, wire.Unmarshal(reply.Body, body)

@@ -24,10 +24,17 @@ func (g *Registry) Deregister(ctx context.Context, list memreg.List) error {
 	if err := g.withdraw(list); err != nil {
 		return err
 	}
-	err := g.await(ctx, g.drainsOver(list))
+	drains := g.drainsOver(list)
+	for i := 0; i < len(list.Descs) && len(drains) > 0; i++ {
+		if key := metadata.RangeOf(list.Kind, list.Descs[i]); !g.owed[key] {
+			g.owe(key, false)
+		}
+	}
+	err := g.await(ctx, drains)
 	for _, d := range list.Descs {
-		if key := metadata.RangeOf(list.Kind, d); err != nil && d.Len > 0 {
-			g.owe(key)
+		key := metadata.RangeOf(list.Kind, d)
+		if _, unchanged := g.owed[key]; unchanged && err != nil { // and not registered again during the wait
+			g.owed[key] = true
 		} else {
 			delete(g.owed, key)
 		}
@@ -38,7 +45,7 @@ func (g *Registry) Deregister(ctx context.Context, list memreg.List) error {
 func (g *Registry) withdraw(list memreg.List) error {
 	var removed, repeated []*region.Region
 	for i, d := range list.Descs {
-		_, retry := g.owed[metadata.RangeOf(list.Kind, d)]
+		retry := g.owed[metadata.RangeOf(list.Kind, d)]
 		switch r := g.Live.Exact(list.Kind, d); {
 		case d.Len == 0 || retry || r == nil && g.draining.Exact(list.Kind, d) != nil:
 		case r == nil:
@@ -63,13 +70,13 @@ func (g *Registry) withdraw(list memreg.List) error {
 	return nil
 }
 
-// owe makes the next Deregister of a range only wait. A program that never makes
-// those calls must not grow without bound, so past the limit on regions they are forgotten.
-func (g *Registry) owe(key metadata.Range) {
+// owe adds to g.owed. A program that never repeats its failed
+// calls must not grow without bound, so past the limit on regions they are forgotten.
+func (g *Registry) owe(key metadata.Range, due bool) {
 	if len(g.owed) >= xfer.MaxRegions {
 		clear(g.owed)
 	}
-	g.owed[key] = struct{}{}
+	g.owed[key] = due
 }
 
 // Free deregisters an allocation, and frees it once nothing can touch it.

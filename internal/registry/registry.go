@@ -55,8 +55,9 @@ type Registry struct {
 	repeats  map[*region.Region]int
 	draining region.Table
 	drains   map[*region.Region]*drain
-	// owed holds the ranges whose registration is gone, but for which a Deregister has yet to succeed.
-	owed    map[metadata.Range]struct{}
+	// owed holds the ranges whose registration is gone, but for which a Deregister has yet to
+	// succeed. True means that the next call is that one; false, that it is still waiting.
+	owed    map[metadata.Range]bool
 	buffers map[*alloc.Memory]struct{}
 	mirror  Mirror
 
@@ -72,7 +73,7 @@ func New(closing context.Context, timeout time.Duration, inspector Inspector) *R
 	return &Registry{
 		inspector: inspector, closing: closing, timeout: timeout, changed: make(chan struct{}, 1), closed: make(chan struct{}),
 		byGen: map[uint64]*region.Region{}, repeats: map[*region.Region]int{}, drains: map[*region.Region]*drain{},
-		owed: map[metadata.Range]struct{}{}, buffers: map[*alloc.Memory]struct{}{}, lessees: map[*Lessee]struct{}{},
+		owed: map[metadata.Range]bool{}, buffers: map[*alloc.Memory]struct{}{}, lessees: map[*Lessee]struct{}{},
 	}
 }
 
@@ -223,7 +224,7 @@ func (g *Registry) dropFreed(r *region.Region) {
 		case old.Desc == r.Desc:
 			g.repeats[r] += 1 + g.repeats[old]
 		default:
-			g.owe(metadata.RangeOf(old.Kind, old.Desc))
+			g.owe(metadata.RangeOf(old.Kind, old.Desc), true)
 		}
 		g.Live.Remove(old)
 		g.drop([]*region.Region{old})

@@ -178,6 +178,8 @@ func (r *Request) finish(err error) {
 			cause = xfer.Errorf(cause, "%w", xfer.ErrUnconfirmed)
 		}
 		err = cause
+	} else if err != nil && len(xfer.KindsOf(err)) == 0 { // from an outside backend
+		err = xfer.Errorf(xfer.ErrFault, "%w", err)
 	}
 	if err == nil && r.opts.Notif != nil {
 		r.peer.Notify(r.opts.Notif)

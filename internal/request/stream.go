@@ -69,7 +69,8 @@ func (r *Request) StreamWait(stream uintptr) error {
 	defer r.mu.Unlock()
 	if err != nil {
 		return r.wrap(xfer.Errorf(xfer.ErrNotSupported, "%w", err))
-	} else if r.posting == 0 {
+	}
+	if r.posting == 0 {
 		return r.wrap(xfer.ErrNotPosted)
 	} else if !r.active() {
 		return nil

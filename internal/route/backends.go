@@ -39,7 +39,10 @@ func Open(drivers []backend.Driver, env backend.Env) (all Backends, err error) {
 		default:
 			b.Store, b.Off = d.OpenStore(env)
 		}
-		if expected := backend.Expected(""); named && b.Off != nil && !errors.As(b.Off, &expected) {
+		if b.Off == nil && b.Transport == nil && b.Store == nil {
+			b.Off = errors.New("its driver returned nothing")
+		}
+		if named && b.Off != nil && !isExpected(b.Off) {
 			all.Close()
 			return nil, xfer.Errorf(xfer.ErrNotSupported, "backend %s: %w", d.Name, b.Off)
 		} else if b.Off != nil {

@@ -121,10 +121,15 @@ func (s *Selector) choose(plan *backend.Plan, strict bool, c *Choice, prepare fu
 	return c.noRoute(plan)
 }
 
+func isExpected(why error) bool {
+	_, expected := errors.AsType[backend.Expected](why)
+	return expected
+}
+
 // Fallback reports whether a faster route should have worked.
 func (c *Choice) Fallback() bool {
 	for i := range c.passed {
-		if _, expected := c.passed[i].why.(backend.Expected); !expected { //nolint:errorlint // as above
+		if !isExpected(c.passed[i].why) {
 			return true
 		}
 	}

@@ -189,7 +189,8 @@ func (q *Queue[T]) Cancel(job *backend.Job) *Task[T] {
 func (q *Queue[T]) Abandon(t *Task[T]) bool {
 	if t.phase == ended {
 		return false
-	} else if t.phase == waiting {
+	}
+	if t.phase == waiting {
 		q.waiting.remove(t)
 	}
 	t.phase = ended

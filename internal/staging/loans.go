@@ -148,15 +148,17 @@ func (loan *Loan) Return() {
 	last := l.loans[len(l.loans)-1]
 	l.loans[loan.index], last.index, l.loans = last, loan.index, l.loans[:len(l.loans)-1]
 	loan.quota.held[dir]--
-	// Buffers beyond the limit go once the stall is over.
-	surplus := len(l.loans) < p.capacity && len(p.free)+len(p.ledgers[Sending].loans)+len(p.ledgers[Receiving].loans) >= 2*p.capacity
-	buffer := loan.Region
-	if !surplus && buffer != nil {
+	if loan.Region != nil {
 		p.free = append(p.free, loan)
 	}
 	p.serve(dir)
+	// Buffers beyond the limit go once the stall is over.
+	var surplus []*Loan
+	if keep := max(0, 2*p.capacity-len(p.ledgers[Sending].loans)-len(p.ledgers[Receiving].loans)); len(l.loans) < p.capacity && len(p.free) > keep {
+		surplus, p.free = slices.Clone(p.free[keep:]), p.free[:keep]
+	}
 	p.mu.Unlock()
-	if surplus && buffer != nil {
-		buffer.Release()
+	for _, spare := range surplus {
+		spare.Region.Release()
 	}
 }

@@ -239,7 +239,7 @@ func (a *agent) read() {
 	defer w.mu.Unlock()
 	for _, id := range notes {
 		n := w.notes[id]
-		if last, any := a.latest[n.from]; n.arrived || n.to != a || !n.sent || n.ordered && any && last > id {
+		if n.arrived || n.to != a || !n.sent || n.ordered && a.latest[n.from] > id {
 			w.failf("%v got notification %d, which is a repeat, out of order, or not due: %+v", a, id, n)
 		}
 		if n.arrived = true; n.ordered {

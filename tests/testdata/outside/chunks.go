@@ -1,8 +1,6 @@
 package outside
 
 import (
-	"unsafe"
-
 	"github.com/ferryxfer/ferry/backend"
 )
 
@@ -29,7 +27,3 @@ func eachChunk(job *backend.Job, move func([]backend.Segment) error) error {
 	}
 	return nil
 }
-
-// bytesAt is registered DRAM of this process. It reinterprets the address, since the
-// race detector's pointer checks refuse a conversion or arithmetic that lands in Go memory.
-func bytesAt(addr, n uint64) []byte { return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), n) }

@@ -95,7 +95,7 @@ func (c *conn) Start(job *backend.Job) {
 			gens[i] = r.Gen
 		}
 		job.Finish(eachChunk(job, func(chunk []backend.Segment) error {
-			return c.move(&request{Op: job.Plan.Op, Posted: job.Posted, Gens: gens, Segments: chunk})
+			return c.move(job.Plan, &request{Op: job.Plan.Op, Posted: job.Posted, Gens: gens, Segments: chunk})
 		}))
 	}()
 }
@@ -103,10 +103,10 @@ func (c *conn) Start(job *backend.Job) {
 // Cancel has nothing to do, since a job looks at Aborted between chunks.
 func (*conn) Cancel(*backend.Job) {}
 
-func (c *conn) move(q *request) error {
+func (c *conn) move(plan *backend.Plan, q *request) error {
 	if q.Op == xfer.Write {
 		for _, s := range q.Segments {
-			q.Data = append(q.Data, bytesAt(s.Local, s.Len)...)
+			q.Data = append(q.Data, plan.Local[s.L].Bytes(s.Local, s.Len)...)
 		}
 	}
 	a, err := c.exchange(q)
@@ -115,7 +115,7 @@ func (c *conn) move(q *request) error {
 		return xfer.Errorf(xfer.ErrPeerDown, "%w: %w", err, xfer.ErrUnconfirmed)
 	} else if a.Failure == 0 && q.Op == xfer.Read {
 		for _, s := range q.Segments {
-			a.Data = a.Data[copy(bytesAt(s.Local, s.Len), a.Data):]
+			a.Data = a.Data[copy(plan.Local[s.L].Bytes(s.Local, s.Len), a.Data):]
 		}
 	}
 	return failures[min(uint(a.Failure), uint(len(failures)-1))]
@@ -171,9 +171,9 @@ func serve(guard backend.Guard, q *request) (data []byte, err error) {
 	}
 	for _, s := range q.Segments {
 		if q.Op == xfer.Read {
-			data = append(data, bytesAt(s.Remote, s.Len)...)
+			data = append(data, regions[s.R].Bytes(s.Remote, s.Len)...)
 		} else {
-			q.Data = q.Data[copy(bytesAt(s.Remote, s.Len), q.Data):]
+			q.Data = q.Data[copy(regions[s.R].Bytes(s.Remote, s.Len), q.Data):]
 		}
 	}
 	return data, nil

@@ -56,7 +56,7 @@ func (s *store) Start(job *backend.Job) {
 	go func() {
 		job.Finish(eachChunk(job, func(chunk []backend.Segment) error {
 			for _, g := range chunk {
-				if _, err := move(s.files.Value(job.Plan.Remote[g.R]), bytesAt(g.Local, g.Len), int64(g.Remote)); err != nil {
+				if _, err := move(s.files.Value(job.Plan.Remote[g.R]), job.Plan.Local[g.L].Bytes(g.Local, g.Len), int64(g.Remote)); err != nil {
 					return xfer.Errorf(xfer.ErrFault, "%w", err)
 				}
 			}
