@@ -33,7 +33,13 @@ type transport struct {
 func (transport) Close() {}
 
 func (t transport) Connect(p *backend.Peer) backend.Conn {
-	t.agent.conns.Add(1)
+	a, at := t.agent, t.agent.world.places[p.Name]
+	a.conns.Add(1)
+	a.world.locked(func() {
+		if run := a.loaded[at]; run != nil && run.card.Process == p.Process {
+			a.linked[at] = true
+		}
+	})
 	return &conn{transport: t, peer: p, pending: map[uint64]*backend.Job{}, opening: make(chan struct{}, 1)}
 }
 

@@ -77,7 +77,6 @@ func (a *agent) deregister(b *block) {
 func (a *agent) load(other *agent) error {
 	md := &metadata.Metadata{Card: other.card, Token: other.card.Incarnation, Addrs: []string{other.card.Name}}
 	must(other.regions.Describe(md, nil))
-	a.read() // so that no earlier event is taken for a link to this run
 	_, err := a.peers.Load(md)
 	a.world.mu.Lock()
 	defer a.world.mu.Unlock()
@@ -250,9 +249,6 @@ func (a *agent) read() {
 		w.logf("%v: %s %v %d %v", a, e.Peer, e.Kind, e.Count, e.Err)
 		if e.Kind == xfer.NotifsLost {
 			a.lost[e.Peer] += e.Count
-		}
-		if e.Kind == xfer.PeerUp {
-			a.linked[w.places[e.Peer]] = true
 		}
 	}
 }
