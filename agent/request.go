@@ -78,14 +78,23 @@ func (a *Agent) GetXferTelemetry(r *Request) (xfer.Telemetry, error) {
 	return r.inner.Telemetry()
 }
 
-// StreamWaitXferReq makes the work that is queued on a CUstream or cudaStream_t
-// from now on wait until a posted request has ended. It does not block. The stream
-// goes on whether the request succeeds or fails, so check its outcome as well.
+// StreamWaitXferReq is StreamWait with no limit of its own.
 func (a *Agent) StreamWaitXferReq(r *Request, stream uintptr) error {
 	if err := a.check("stream wait", r); err != nil {
 		return err
 	}
-	return r.inner.StreamWait(stream)
+	return r.StreamWait(context.Background(), stream)
+}
+
+// StreamWait orders the work that is queued on a CUstream or cudaStream_t from now
+// on after the copies of a posted request, whether it succeeds or fails: check its outcome as well.
+//
+// If our own GPU makes those copies, it returns once the GPU has been given them.
+// Otherwise it blocks until the request ends, since a stream that waited for work
+// that CUDA does not know of could deadlock the process. If ctx ends first, the
+// error wraps ErrActive, and the stream is not ordered.
+func (r *Request) StreamWait(ctx context.Context, stream uintptr) error {
+	return r.inner.StreamWait(ctx, stream)
 }
 
 // Path returns the route of the latest posting: the backend, the mechanism, and

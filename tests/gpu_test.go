@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"context"
 	"errors"
 	"math/rand/v2"
 	"strings"
@@ -213,13 +214,13 @@ func TestStreamWaitsForRequest(t *testing.T) {
 		flag := pinnedWord(t)
 		stream, open := userStream(t)
 
-		// The request is the agent's first, so it connects and maps while the stream is held.
+		// The request is the agent's first, so it has yet to connect and map.
 		req := p.Post(p.Create(xfer.Read, local, remote, cluster.Whole(local), xfer.WithStream(stream.Handle)))
-		require.NoError(t, p.StreamWaitXferReq(req, stream.Handle))
-		ran := queueCopy(t, stream, flag, result, local)
+		cluster.RequireTyped(t, briefly(func(ctx context.Context) error { return req.StreamWait(ctx, stream.Handle) }), xfer.ErrActive)
 		open()
-		cluster.Eventually(t, "the stream", ran)
-		require.Equal(t, xfer.Done, must(p.GetXferStatus(req)))
+		require.NoError(t, p.StreamWaitXferReq(req, stream.Handle))
+		cluster.Eventually(t, "the stream", queueCopy(t, stream, flag, result, local))
+		require.NoError(t, req.Wait(cluster.Deadline(t)))
 		result.RequireCopyOf(remote.Seed)
 	})
 }

@@ -200,10 +200,6 @@ func (r *Request) finish(err error) {
 // conclude publishes the outcome.
 func (r *Request) conclude(err error) {
 	r.ended, r.err = r.posting, r.wrap(err)
-	for _, release := range r.latches {
-		release()
-	}
-	r.latches = nil
 	if err == nil {
 		r.state.Store(uint32(xfer.Done))
 	} else {

@@ -67,7 +67,6 @@ type Request struct {
 	stopped error // why it must end; a fence alone may only interrupt it
 	retries int
 	timer   *time.Timer
-	latches []func()
 
 	start, end time.Duration
 	done       chan struct{} // made by Done

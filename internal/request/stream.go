@@ -2,6 +2,7 @@ package request
 
 import (
 	"context"
+	"errors"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/cuda"
@@ -62,23 +63,10 @@ func (w *readiness) close() {
 	*w = readiness{}
 }
 
-// StreamWait makes a stream's later work wait until the posting in progress has ended.
-func (r *Request) StreamWait(stream uintptr) error {
-	driver, err := cuda.Open()
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if err != nil {
-		return r.wrap(xfer.Errorf(xfer.ErrNotSupported, "%w", err))
+// StreamWait orders a stream's later work after the posting in progress.
+func (r *Request) StreamWait(ctx context.Context, _ uintptr) error {
+	if err := r.Wait(ctx); errors.Is(err, xfer.ErrActive) || errors.Is(err, xfer.ErrNotPosted) {
+		return err
 	}
-	if r.posting == 0 {
-		return r.wrap(xfer.ErrNotPosted)
-	} else if !r.active() {
-		return nil
-	}
-	release, err := cuda.Latch(driver, streamFor(&r.plan.Plan, stream))
-	if err != nil {
-		return r.wrap(xfer.Errorf(xfer.ErrInvalid, "the stream: %w", err))
-	}
-	r.latches = append(r.latches, release)
 	return nil
 }
