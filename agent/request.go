@@ -89,10 +89,10 @@ func (a *Agent) StreamWaitXferReq(r *Request, stream uintptr) error {
 // StreamWait orders the work that is queued on a CUstream or cudaStream_t from now
 // on after the copies of a posted request, whether it succeeds or fails: check its outcome as well.
 //
-// If our own GPU makes those copies, it returns once the GPU has been given them.
-// Otherwise it blocks until the request ends, since a stream that waited for work
-// that CUDA does not know of could deadlock the process. If ctx ends first, the
-// error wraps ErrActive, and the stream is not ordered.
+// If our own GPU has been given all of those copies, as it has right after most
+// posts on a direct route, it does not block. Otherwise it blocks until the request
+// ends: a stream that waited for work that CUDA does not know of could deadlock the
+// process. If ctx ends first, the error wraps ErrActive, and the stream is not ordered.
 func (r *Request) StreamWait(ctx context.Context, stream uintptr) error {
 	return r.inner.StreamWait(ctx, stream)
 }

@@ -113,7 +113,11 @@ func (s *Symmetric) run(ctx context.Context, handle uintptr, root int, args cuda
 // syncStream waits for the work on a stream.
 func (s *Symmetric) syncStream(ctx context.Context, stream cuda.Stream) error {
 	g, d := s.group, s.buffer.driver
-	event, err := d.Record(stream)
+	var event cuda.Event
+	err := d.CheckNotCapturing(stream)
+	if err == nil {
+		event, err = d.Record(stream)
+	}
 	if err == nil {
 		err = cmp.Or(cuda.Await(ctx, d, event, pollTime), d.DestroyEvent(event))
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"math/rand/v2"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -148,7 +147,7 @@ func TestUnexportableMemoryFallsBackAloud(t *testing.T) {
 	for _, op := range cluster.BothOps {
 		path := p.Move(op, local, remote, cluster.Whole(local))
 		assert.True(t, path.Fallback)
-		assert.Contains(t, path.Mechanism, "staged")
+		assert.Contains(t, path.Mechanism, "GPU window")
 		assert.Contains(t, path.Reason, "cannot be exported")
 	}
 	assert.Equal(t, 1, strings.Count(cluster.Logged.On(p.Us, none{}), "slower route"), "logged once for the peer")
@@ -157,12 +156,23 @@ func TestUnexportableMemoryFallsBackAloud(t *testing.T) {
 // userStream is a stream of the application's, stopped until open is called, as behind a long kernel.
 func userStream(t *testing.T) (s cuda.Stream, open func()) {
 	s = must(cluster.Driver().NewStream(0))
-	open = sync.OnceFunc(must(cuda.Latch(cluster.Driver(), s)))
-	t.Cleanup(func() {
-		open()
-		require.NoError(t, cluster.Driver().DestroyStream(s))
-	})
-	return s, open
+	t.Cleanup(func() { require.NoError(t, cluster.Driver().DestroyStream(s)) })
+	return s, occupy(t, s)
+}
+
+// occupy stops a stream until open is called or the test ends.
+func occupy(t *testing.T, s cuda.Stream) (open func()) {
+	flag := pinnedWord(t)
+	word := (*atomic.Uint32)(hostmem.Pointer(flag))
+	if word.Store(0); cluster.Fake != nil {
+		word = new(atomic.Uint32) // the fake's cuMemFreeHost does not wait for streams
+		require.NoError(t, cluster.Fake.Busy(s, func() bool { return word.Load() == 1 }))
+	} else {
+		require.NoError(t, cluster.Driver().Hold(s, flag, 1))
+	}
+	open = func() { word.Store(1) }
+	t.Cleanup(open)
+	return open
 }
 
 // queueCopy puts a copy on a stream, and returns whether it has run.

@@ -30,7 +30,8 @@ func WithStrict() Option {
 
 // WithStream starts the transfer once the work that is queued on a CUstream or
 // cudaStream_t at the time of posting has finished. Zero is the default stream
-// of the GPU that holds the request's local memory.
+// of the GPU that holds the request's local memory or, for DRAM, of every GPU that
+// this process uses. A stream that is being captured into a graph is refused.
 func WithStream(stream uintptr) Option { return withAfter(option.AfterStream, stream) }
 
 // WithEvent starts the transfer once a recorded CUevent or cudaEvent_t has

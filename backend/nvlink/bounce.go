@@ -56,7 +56,7 @@ func (b *bounce) Check(plan *backend.Plan) error {
 		return backend.ErrUnprepared
 	}
 	for _, r := range plan.Local {
-		if err := checkReach(b.host.GPUs.Opened(r.Device), memory); err != nil {
+		if _, err := b.host.GPUs.Opened(r.Device).Reach(memory); err != nil {
 			return err
 		}
 	}

@@ -2,6 +2,7 @@ package nvlink
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -19,21 +20,29 @@ func (d *direct) Applies(plan *backend.Plan) bool {
 		!slices.ContainsFunc(plan.Remote, func(r *backend.Region) bool { return !r.Shared })
 }
 
-func (d *direct) Check(plan *backend.Plan) error {
-	return gpu.Needs(plan, func(r *backend.Region, _ bool, ordinal int) error {
-		return checkReach(d.conn.host.GPUs.Opened(ordinal), r)
-	})
-}
+func (d *direct) Check(plan *backend.Plan) error { return excuse(plan, d.conn.host.GPUs.Check(plan)) }
 
-func checkReach(device *gpu.Device, r *backend.Region) error {
-	_, err := device.Reach(r)
+// excuse spares the log a fallback that nobody can avoid, and that stays on the GPU.
+func excuse(plan *backend.Plan, err error) error {
+	if err != nil && plan.LocalKind == memreg.VRAM && errors.Is(err, errSamePID) {
+		return backend.Expected(err.Error())
+	}
 	return err
 }
 
 func (d *direct) Prepare(ctx context.Context, plan *backend.Plan) error {
 	gpus := d.conn.host.GPUs
+	nearest := map[string]int{}
+	for _, r := range plan.Remote {
+		if gpus.Executor(plan, r) >= 0 {
+			continue
+		} else if _, known := nearest[r.GPU]; !known {
+			nearest[r.GPU] = gpu.Nearest(r.GPU)
+		}
+		gpus.Assign(r, nearest[r.GPU])
+	}
 	wanted := map[*gpu.Device][]*backend.Region{}
-	if err := gpu.Needs(plan, func(r *backend.Region, remote bool, ordinal int) error {
+	if err := gpus.Needs(plan, func(r *backend.Region, remote bool, ordinal int) error {
 		device, err := gpus.Device(ordinal)
 		if err != nil {
 			return err
@@ -51,18 +60,18 @@ func (d *direct) Prepare(ctx context.Context, plan *backend.Plan) error {
 	}
 	for device, regions := range wanted {
 		if err := d.conn.reach(ctx, device, regions); err != nil {
-			return err
+			return excuse(plan, err)
 		}
 	}
-	return nil
+	return gpus.Lock(ctx, plan, false)
 }
 
 func (d *direct) Describe(plan *backend.Plan) backend.Info {
-	vram := plan.Local[0]
+	gpus, vram := d.conn.host.GPUs, plan.Local[0]
 	if plan.LocalKind != memreg.VRAM {
 		vram = plan.Remote[0]
 	}
-	reach, _ := d.conn.host.GPUs.Opened(gpu.Executor(plan, vram)).Reach(plan.Remote[0])
+	reach, _ := gpus.Opened(gpus.Executor(plan, vram)).Reach(plan.Remote[0])
 	link := reach.Link
 	info := backend.Info{Mechanism: "copy engine", Detail: reach.Detail, Latency: 9 * time.Microsecond, PerSegment: 3}
 	if plan.LocalKind == memreg.DRAM {

@@ -3,6 +3,7 @@ package nvlink
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/cuda"
@@ -16,6 +17,8 @@ type layout struct {
 	Base uint64 `msgpack:"base"`
 	// IDs tells the allocations from any that later take their address.
 	IDs []uint64 `msgpack:"ids"`
+	// PID is the owner's, as its own namespace numbers it.
+	PID int `msgpack:"pid"`
 	// Either an IPC handle, or the sizes of VMM chunks whose files are asked for next.
 	Handle []byte   `msgpack:"handle"`
 	Chunks []uint64 `msgpack:"chunks"`
@@ -44,7 +47,7 @@ func (c *conn) export(r *backend.Region, part uint32) (backend.Grant, error) {
 	if last := c.exported.Load(); last != nil && last.reach == reach {
 		return backend.Grant{Data: last.data, Direct: true}, nil
 	}
-	l := layout{Base: span[0].Base}
+	l := layout{Base: span[0].Base, PID: os.Getpid()}
 	for _, a := range span {
 		l.IDs = append(l.IDs, a.ID)
 		switch {

@@ -41,6 +41,11 @@ func (c *conn) reach(ctx context.Context, device *gpu.Device, regions []*backend
 		default:
 			reach, release, err = across.reach(ctx, r, g)
 		}
+		if err == nil && r.Kind == memreg.VRAM {
+			if err = c.prove(ctx, device, r); err != nil && release != nil {
+				release()
+			}
+		}
 		if interrupted := (*callError)(nil); errors.As(err, &interrupted) {
 			failed = interrupted.error
 			return
@@ -55,31 +60,30 @@ type callError struct{ error }
 
 func (c *conn) reachHost(device *gpu.Device, r *backend.Region, g backend.Grant) (*gpu.Reach, func(), error) {
 	if c.peer.SameProcess {
-		return device.Pin(r.Addr, r.Len)
+		return device.Pin(r.Desc, 0)
 	}
 	addr, unmap, err := share.Map(r, g)
 	if err != nil {
 		return nil, nil, err
 	}
-	reach, unpin, err := device.Pin(addr, r.Len)
+	reach, unpin, err := device.Pin(r.Desc, addr-r.Addr)
 	if err != nil {
 		unmap()
 		return nil, nil, err
 	}
-	reach.Delta = addr - r.Addr
 	return reach, func() {
 		unpin()
 		unmap()
 	}, nil
 }
 
-// between describes the way from device to the GPU that holds r. Ordinals
+// between describes the way from device to another GPU, or itself. Ordinals
 // differ between processes, so GPUs are compared by UUID.
-func between(device *gpu.Device, r *backend.Region, how string) *gpu.Reach {
-	if r.GPU == device.UUID {
+func between(device *gpu.Device, uuid, how string) *gpu.Reach {
+	if uuid == device.UUID {
 		return &gpu.Reach{Link: gpu.SameGPU, Seamless: true, Detail: how + ", on one GPU"}
 	}
-	link := topo.Between(device.UUID, r.GPU)
+	link := topo.Between(device.UUID, uuid)
 	reach := &gpu.Reach{Link: gpu.PCIe, Seamless: true, Detail: how + ", over " + link.Via}
 	if link.NVLink {
 		reach.Link = gpu.NVLink
@@ -88,9 +92,9 @@ func between(device *gpu.Device, r *backend.Region, how string) *gpu.Reach {
 }
 
 // explain adds what the topology knows to a failure to reach another GPU.
-func explain(device *gpu.Device, r *backend.Region, err error) error {
-	if r.GPU != device.UUID {
-		if link := topo.Between(device.UUID, r.GPU); link.NoPeerAccess != "" {
+func explain(device *gpu.Device, uuid string, err error) error {
+	if uuid != device.UUID {
+		if link := topo.Between(device.UUID, uuid); link.NoPeerAccess != "" {
 			return fmt.Errorf("no peer access between the GPUs (%s): %s: %w", link.Via, link.NoPeerAccess, err)
 		}
 	}
@@ -102,13 +106,13 @@ func reachInProcess(device *gpu.Device, r *backend.Region) (*gpu.Reach, error) {
 	if err != nil {
 		return nil, err
 	}
-	reach := between(device, r, ", within the process")
+	reach := between(device, r.GPU, ", within the process")
 	reach.Seamless = gpu.Seamless(span)
 	if r.Device == device.Ordinal {
 		return reach, nil
 	}
 	if err := device.Driver.EnablePeerAccess(device.Ordinal, r.Device); err != nil {
-		return nil, explain(device, r, err)
+		return nil, explain(device, r.GPU, err)
 	}
 	for _, a := range span {
 		switch a.Type {
@@ -147,24 +151,29 @@ func (im *importer) reach(ctx context.Context, r *backend.Region, g backend.Gran
 	}
 	m, release, err := mappings.get(im.key, len(l.Chunks) == 0, open)
 	if err != nil {
-		return nil, nil, explain(device, r, err)
+		return nil, nil, explain(device, r.GPU, err)
 	}
 	// A bad address in a kernel would kill our context, so the peer's word is not enough.
 	if !(memreg.Desc{Addr: l.Base, Len: m.size}).Contains(r.Addr, r.Len) {
 		release()
 		return nil, nil, errors.New("the region is not inside the allocation that the peer exported")
 	}
-	reach := between(device, r, how)
+	reach := between(device, r.GPU, how)
 	reach.Delta = m.base - l.Base
 	return reach, release, nil
 }
+
+var errSamePID = errors.New("CUDA IPC fails between processes that have the same PID in different namespaces; " +
+	"a shared PID namespace, or VMM memory such as PyTorch's expandable_segments, would save a copy")
 
 func openHandle(device *gpu.Device, l *layout) (mapping, error) {
 	if len(l.Handle) != len(cuda.IpcHandle{}) {
 		return mapping{}, errors.New("a malformed IPC handle")
 	}
 	base, err := device.Driver.IpcOpen(device.Ordinal, cuda.IpcHandle(l.Handle))
-	if err != nil {
+	if err != nil && l.PID == os.Getpid() {
+		return mapping{}, errSamePID
+	} else if err != nil {
 		return mapping{}, fmt.Errorf("%w; containers need a shared IPC namespace, and both GPUs visible", err)
 	}
 	m := mapping{base: base, close: func() { _ = device.Driver.IpcClose(device.Ordinal, base) }} // fails only if the context is dead

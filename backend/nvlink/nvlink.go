@@ -8,6 +8,7 @@ package nvlink
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/ferryxfer/ferry/backend"
@@ -26,14 +27,18 @@ const Name = "nvlink"
 // What a peer can ask for.
 const (
 	partLayout     = iota // how to map the region
-	partPin               // page-lock DRAM, for a transfer through a GPU window
+	partPin               // page-lock DRAM, for a GPU window; the grant has a byte if that is left to partFirstRun
 	partGuard             // for process_vm calls on DRAM
+	partProbe             // a chunk with a known answer, on the GPU that holds VRAM
 	partFirstChunk        // plus i: the file of VMM chunk i
+	// partFirstRun, plus a run's first granule times gpu.MaxRun, plus its length less 1: page-lock that run of DRAM.
+	partFirstRun = partFirstChunk
 )
 
 var (
 	toHost   = []backend.Pair{{Local: memreg.VRAM, Remote: memreg.DRAM}}
-	withVRAM = append([]backend.Pair{{Local: memreg.VRAM, Remote: memreg.VRAM}, {Local: memreg.DRAM, Remote: memreg.VRAM}}, toHost...)
+	fromVRAM = append([]backend.Pair{{Local: memreg.VRAM, Remote: memreg.VRAM}}, toHost...)
+	withVRAM = append([]backend.Pair{{Local: memreg.DRAM, Remote: memreg.VRAM}}, fromVRAM...)
 )
 
 // Driver describes the backend. CUDA is slow to start, so unless Config.Backends
@@ -54,7 +59,8 @@ func (nvlink) Close() {}
 func (n nvlink) Connect(peer *backend.Peer) backend.Conn {
 	bulk := relay.Shape{Lanes: relay.Lanes(8), Depth: 2, Chunk: 1 << 20} // a chunk takes PCIe longer than its launch
 	c := &conn{host: n.host, peer: peer, staged: staged{relay.NewSharedRoute(n.host, peer, bulk)}}
-	c.window.conn = c
+	c.window.conn, c.proven = c, map[gpuPair]bool{}
+	c.window.pagesOf = c.window.pinned.Value
 	c.bounce = &bounce{host: n.host, process: share.Process{Peer: peer, Part: partGuard}}
 	return c
 }
@@ -68,15 +74,20 @@ type conn struct {
 	guard  share.Guard
 
 	exported atomic.Pointer[encodedLayout] // the latest
+
+	mu     sync.Mutex
+	proven map[gpuPair]bool
 }
 
 func (c *conn) Routes() []backend.Offer {
-	return []backend.Offer{{Route: &direct{conn: c}}, {Route: &c.window, Serves: toHost}, {Route: c.bounce, Serves: toHost}, {Route: c.staged}}
+	return []backend.Offer{{Route: &direct{conn: c}}, {Route: &c.window, Serves: fromVRAM}, {Route: c.bounce, Serves: toHost}, {Route: c.staged}}
 }
 
 func (c *conn) Grant(r *backend.Region, part uint32) (backend.Grant, error) {
 	switch {
 	case r == nil:
+	case r.Kind == memreg.VRAM && part == partProbe:
+		return c.grantProbe(r)
 	case r.Kind == memreg.VRAM:
 		return c.export(r, part)
 	case part == partLayout && c.peer.SameProcess:
@@ -85,8 +96,8 @@ func (c *conn) Grant(r *backend.Region, part uint32) (backend.Grant, error) {
 		return share.Grant(r)
 	case part == partGuard:
 		return c.guard.Grant()
-	case part == partPin:
-		return backend.Grant{}, c.window.pin(r)
+	case part == partPin || part >= partFirstRun:
+		return c.window.pin(r, part)
 	}
 	return backend.Grant{}, fmt.Errorf("nothing to grant for part %d of %v", part, r)
 }

@@ -1,11 +1,11 @@
 package nvlink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
 	"net"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -13,24 +13,24 @@ import (
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/relay"
-	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/gpu"
 	"github.com/ferryxfer/ferry/internal/wire"
 	"github.com/ferryxfer/ferry/memreg"
 )
 
-// window moves our VRAM to or from ordinary DRAM of another process. Only the
-// owner can page-lock that memory, so it has to drive the PCIe copy. It does so
-// against a window in our GPU's memory rather than our buffer itself, so that a
-// stalled owner can never touch the buffer of a request that has ended.
+// window moves our VRAM to or from memory of another process that we cannot map:
+// ordinary DRAM, which only its owner can page-lock, and VRAM that cannot be
+// exported to us. The owner copies, against a window in our GPU's memory rather than
+// our buffer itself, so that a stalled owner can never touch the buffer of a request that has ended.
 type window struct {
-	conn   *conn
-	pinned backend.Cache[bool] // the peer's regions that it has page-locked
+	conn    *conn
+	pinned  backend.Cache[*gpu.Pages] // what the peer has page-locked of its DRAM
+	pagesOf func(*backend.Region) *gpu.Pages
 
 	mu     sync.Mutex
 	groups map[windowKey]*relay.Group
 
-	peerGPU atomic.Pointer[gpu.Device] // as owner: the GPU of the peer's latest window
+	peerGPU atomic.Pointer[gpu.Device] // as owner: the GPU that has mapped the peer's latest window for DRAM
 }
 
 // Kernels of two processes take turns on a GPU, at some 300 µs a turn, so a list
@@ -41,27 +41,35 @@ var (
 )
 
 type windowKey struct {
-	ordinal int // of our GPU
+	ordinal int    // of our GPU
+	theirs  string // the UUID of the peer's, or empty for DRAM
 	shape   *relay.Shape
 }
 
 // windowSpec extends relay.Shape, which opens a lane through host memory.
 type windowSpec struct {
 	relay.Shape `msgpack:",inline"`
-	GPU         string `msgpack:"gpu"`
+	GPU         string `msgpack:"gpu"` // that holds the window
+	// For is the GPU that holds the owner's memory, unless that is DRAM.
+	For string `msgpack:"for"`
 }
 
-// Applies leaves short transfers to host staging, which spares the GPU a switch between contexts.
+const longList = 16 << 20
+
+// Applies leaves short transfers with DRAM to host staging, which spares the GPU a switch between contexts.
 func (w *window) Applies(plan *backend.Plan) bool {
-	return (plan.Bytes >= 16<<20 || plan.Bytes >= 1<<20 && !gpu.PCIe.UsesKernel(plan)) &&
-		!slices.ContainsFunc(plan.Local, func(r *backend.Region) bool { return r.Device != plan.Local[0].Device })
+	oneGPU := func(regions []*backend.Region) bool {
+		return !slices.ContainsFunc(regions, func(r *backend.Region) bool { return r.GPU != regions[0].GPU })
+	}
+	return (plan.RemoteKind == memreg.VRAM || plan.Bytes >= longList || plan.Bytes >= 1<<20 && !gpu.PCIe.UsesKernel(plan)) &&
+		oneGPU(plan.Local) && oneGPU(plan.Remote)
 }
 
 func (w *window) group(plan *backend.Plan) *relay.Group {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	key := windowKey{plan.Local[0].Device, &pieceShape}
-	if gpu.PCIe.UsesKernel(plan) {
+	key := windowKey{plan.Local[0].Device, plan.Remote[0].GPU, &pieceShape}
+	if plan.Bytes >= longList && gpu.PCIe.UsesKernel(plan) {
 		key.shape = &listShape
 	}
 	if w.groups[key] == nil {
@@ -71,28 +79,59 @@ func (w *window) group(plan *backend.Plan) *relay.Group {
 		device := w.conn.host.GPUs.Opened(key.ordinal)
 		w.groups[key] = relay.NewGroup(w.conn.host, w.conn.peer, *key.shape,
 			func(ctx context.Context, shape relay.Shape) (net.Conn, relay.Carrier, error) {
-				return w.open(ctx, device, shape)
+				return w.open(ctx, device, key.theirs, shape)
 			})
 	}
 	return w.groups[key]
 }
 
 func (w *window) Check(plan *backend.Plan) error {
-	if err := w.group(plan).Check(); err != nil {
+	if err := w.group(plan).Check(); err != nil || plan.RemoteKind == memreg.VRAM {
+		return err
+	} else if err := w.pinned.Check(plan.Remote); err != nil {
 		return err
 	}
-	return w.pinned.Check(plan.Remote)
+	return gpu.HostSide{Plan: plan, PagesOf: w.pagesOf}.Check()
 }
 
 func (w *window) Prepare(ctx context.Context, plan *backend.Plan) error {
-	if err := w.group(plan).Prepare(ctx); err != nil {
+	if err := w.group(plan).Prepare(ctx); err != nil || plan.RemoteKind == memreg.VRAM {
 		return err
 	}
-	return w.pinned.Fill(ctx, w.conn.peer.Control, plan.Remote, partPin,
-		func(*backend.Region, backend.Grant) (bool, func(), error) { return true, nil, nil })
+	if err := w.pinned.Fill(ctx, w.conn.peer.Control, plan.Remote, partPin, func(r *backend.Region, g backend.Grant) (*gpu.Pages, func(), error) {
+		if len(g.Data) == 0 {
+			return nil, nil, nil
+		}
+		return w.remotePages(r), nil, nil
+	}); err != nil {
+		return err
+	}
+	return gpu.HostSide{Plan: plan, PagesOf: w.pagesOf}.Prepare(ctx, false)
 }
 
-func (*window) Describe(*backend.Plan) backend.Info {
+// remotePages has the peer lock a large region bit by bit. Doing so ahead of the
+// chunks lets a failure still become a fallback, and a sparse request take another route.
+func (w *window) remotePages(r *backend.Region) (pages *gpu.Pages) {
+	peer := w.conn.peer
+	pages = gpu.NewPages(peer.Context, r.Desc, func(ctx context.Context, runs []gpu.Run) (refused error) {
+		requests := make([]backend.GrantRequest, len(runs))
+		for i, run := range runs {
+			requests[i] = backend.GrantRequest{Region: r, Part: partFirstRun + run.First*gpu.MaxRun + run.Count - 1}
+		}
+		err := peer.Control.RequestGrants(ctx, requests, func(i int, _ backend.Grant, refusal error) {
+			if refused = cmp.Or(refused, refusal); refusal == nil {
+				pages.Mark(runs[i], r.End())
+			}
+		})
+		return cmp.Or(err, refused)
+	})
+	return pages
+}
+
+func (*window) Describe(plan *backend.Plan) backend.Info {
+	if plan.RemoteKind == memreg.VRAM {
+		return relay.Info("GPU copy by the owner, through a GPU window", gpu.NVLink.GBps/2)
+	}
 	return relay.Info("PCIe copy by the owner, through a GPU window", gpu.PCIe.GBps)
 }
 
@@ -111,70 +150,63 @@ func (w *window) Cancel(job *backend.Job) { w.each(func(g *relay.Group) { g.Canc
 
 func (w *window) close() { w.each((*relay.Group).Close) }
 
-// newWindow maps one VMM chunk, which lives until both processes have unmapped it.
-func newWindow(device *gpu.Device, shape relay.Shape, place func(*cuda.Chunks) error) (*relay.Window, error) {
-	chunks, err := cuda.ReserveChunks(device.Driver, device.Ordinal, shape.WindowSize())
-	if err != nil {
-		return nil, err
-	}
-	if err := place(chunks); err != nil {
-		chunks.Free()
-		return nil, err
-	}
-	r := &backend.Region{Desc: memreg.Desc{Addr: chunks.Addr, Len: chunks.Size, Device: device.Ordinal}, Kind: memreg.VRAM, GPU: device.UUID}
-	return &relay.Window{Region: r, Shape: shape}, device.SetReach(r, &gpu.Reach{Link: gpu.SameGPU, Seamless: true}, chunks.Free, nil)
-}
-
-func (w *window) open(ctx context.Context, device *gpu.Device, shape relay.Shape) (net.Conn, relay.Carrier, error) {
-	host, n := w.conn.host, shape.WindowSize()
-	release, err := host.Staging.Reserve(memreg.VRAM, n)
+// open makes a window, which lives until both processes have unmapped it.
+func (w *window) open(ctx context.Context, device *gpu.Device, theirs string, shape relay.Shape) (net.Conn, relay.Carrier, error) {
+	host := w.conn.host
+	release, err := host.Staging.Reserve(memreg.VRAM, shape.WindowSize())
 	if err != nil {
 		return nil, nil, err
 	}
-	var file *os.File
-	win, err := newWindow(device, shape, func(chunks *cuda.Chunks) error {
-		err := chunks.Append(n, func(addr uint64) error { return device.Driver.CreateChunk(device.Ordinal, addr, n, true) })
-		if err == nil {
-			file, err = device.Driver.ExportChunk(device.Ordinal, chunks.Addr)
-		}
-		return err
-	})
+	chunk, file, err := createChunk(host.GPUs, device, shape.WindowSize())
 	if err != nil {
 		release()
 		return nil, nil, err
 	}
-	win.Region.OnRelease(release)
-	lane := &backend.Lane{File: file, Spec: wire.Marshal(&windowSpec{shape, device.UUID})}
+	chunk.OnRelease(release)
+	lane := &backend.Lane{File: file, Spec: wire.Marshal(&windowSpec{shape, device.UUID, theirs})}
 	if _, err := w.conn.peer.Control.OpenLane(ctx, lane); err != nil {
-		win.Close()
+		chunk.Release()
 		return nil, nil, err
 	}
-	return lane.Conn, win, nil
+	return lane.Conn, &relay.Window{Region: chunk, Shape: shape}, nil
 }
 
 func (w *window) accept(lane *backend.Lane, spec windowSpec) (serve func(), err error) {
 	if err := spec.Check(64 << 20); err != nil {
 		return nil, err
 	}
-	device, err := w.conn.host.GPUs.Device(gpu.Nearest(spec.GPU))
+	host := w.conn.host
+	device, err := host.GPUs.Device(gpu.Nearest(cmp.Or(spec.For, spec.GPU)))
 	if err != nil {
 		return nil, err
 	}
-	win, err := newWindow(device, spec.Shape, func(chunks *cuda.Chunks) error {
-		return appendImported(device, chunks, chunks.Size, lane.File)
-	})
+	chunk, err := importChunk(host.GPUs, device, spec.GPU, spec.WindowSize(), lane.File)
 	if err != nil {
 		return nil, err
 	}
-	w.peerGPU.Store(device)
-	return func() { relay.Serve(w.conn.host, w.conn.peer, lane.Conn, spec.Shape, win) }, nil
+	if spec.For == "" {
+		w.peerGPU.Store(device)
+	}
+	return func() {
+		relay.Serve(host, w.conn.peer, lane.Conn, spec.Shape, &relay.Window{Region: chunk, Shape: spec.Shape})
+	}, nil
 }
 
-// pin page-locks r ahead of the first chunk, so that a failure can still become a fallback.
-func (w *window) pin(r *backend.Region) error {
+// pin is the owner's answer to partPin and the runs.
+func (w *window) pin(r *backend.Region, part uint32) (backend.Grant, error) {
 	device := w.peerGPU.Load()
 	if device == nil {
-		return errors.New("no GPU window is open")
+		return backend.Grant{}, errors.New("no GPU window is open")
+	} else if err := w.conn.host.GPUs.ReachHost(r, device.Ordinal); err != nil {
+		return backend.Grant{}, err
 	}
-	return w.conn.host.GPUs.ReachHost(r, device.Ordinal)
+	switch reach, _ := device.Reach(r); {
+	case reach.Pages == nil:
+		return backend.Grant{}, nil
+	case part == partPin:
+		return backend.Grant{Data: []byte{1}}, nil
+	default:
+		part -= partFirstRun
+		return backend.Grant{}, reach.Pages.Lock(w.conn.peer.Context, []gpu.Run{{First: part / gpu.MaxRun, Count: part%gpu.MaxRun + 1}})
+	}
 }

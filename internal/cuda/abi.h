@@ -12,13 +12,15 @@ typedef uint64_t u64;
 typedef struct { char bytes[64]; } ipc_handle;
 typedef struct { int type, id; } mem_location;
 typedef struct { mem_location location; int flags; } access_desc;
-typedef struct { int type, requestedHandleTypes; mem_location location; void *win32HandleMetaData; u64 allocFlags; } chunk_prop;
+typedef struct { int type, requestedHandleTypes; mem_location location; void *win32HandleMetaData;
+                 unsigned char compressionType, gpuDirectRDMACapable, reserved[6]; } chunk_prop;
 typedef struct { unsigned numDevices; size_t size; u64 handleTypes, flags; } multicast_prop;
 
 #define FERRY_CUDA_CONSTANTS(X) \
   X(CUDA_ERROR_NOT_READY, 600) \
   X(CUDA_ERROR_NOT_SUPPORTED, 801) \
   X(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, 704) \
+  X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 110) \
   X(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, 132) \
   X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16) \
   X(CU_EVENT_DISABLE_TIMING, 2) \
@@ -40,6 +42,7 @@ typedef struct { unsigned numDevices; size_t size; u64 handleTypes, flags; } mul
   X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2) \
   X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12) \
   X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11) \
+  X(CU_STREAM_CAPTURE_MODE_RELAXED, 2) \
   X(CU_STREAM_NON_BLOCKING, 1) \
   X(CU_STREAM_WAIT_VALUE_GEQ, 0)
 
@@ -54,6 +57,8 @@ typedef struct { unsigned numDevices; size_t size; u64 handleTypes, flags; } mul
   X(cuDeviceGetAttribute, (int *v, int attr, int dev), (v, attr, dev)) \
   X(cuDeviceCanAccessPeer, (int *can, int dev, int peer), (can, dev, peer)) \
   X(cuDevicePrimaryCtxRetain, (handle *c, int dev), (c, dev)) \
+  X(cuDevicePrimaryCtxGetState, (int dev, unsigned *flags, int *active), (dev, flags, active)) \
+  X(cuThreadExchangeStreamCaptureMode, (int *mode), (mode)) \
   X(cuCtxPushCurrent_v2, (handle c), (c)) \
   X(cuCtxPopCurrent_v2, (handle *c), (c)) \
   X(cuCtxEnablePeerAccess, (handle peer, unsigned flags), (peer, flags)) \
@@ -94,6 +99,8 @@ typedef struct { unsigned numDevices; size_t size; u64 handleTypes, flags; } mul
   X(cuStreamCreateWithPriority, (handle *s, unsigned flags, int priority), (s, flags, priority)) \
   X(cuStreamDestroy_v2, (handle s), (s)) \
   X(cuStreamGetCtx, (handle s, handle *c), (s, c)) \
+  X(cuStreamIsCapturing, (handle s, int *status), (s, status)) \
+  X(cuStreamWaitEvent, (handle s, handle e, unsigned flags), (s, e, flags)) \
   X(cuStreamQuery, (handle s), (s)) \
   X(cuStreamSynchronize, (handle s), (s)) \
   X(cuStreamWaitValue32_v2, (handle s, u64 p, uint32_t v, unsigned flags), (s, p, v, flags)) \

@@ -19,6 +19,7 @@ static_assert(sizeof(ipc_handle) == sizeof(CUipcMemHandle) && sizeof(access_desc
 static_assert(sizeof(multicast_prop) == sizeof(CUmulticastObjectProp));
 static_assert(offsetof(multicast_prop, handleTypes) == offsetof(CUmulticastObjectProp, handleTypes));
 static_assert(sizeof(chunk_prop) == sizeof(CUmemAllocationProp));
+static_assert(offsetof(chunk_prop, gpuDirectRDMACapable) == offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable));
 static_assert(offsetof(chunk_prop, location) == offsetof(CUmemAllocationProp, location));
 static_assert(offsetof(chunk_prop, requestedHandleTypes) == offsetof(CUmemAllocationProp, requestedHandleTypes));
 `)

@@ -39,7 +39,14 @@ func (c *Chunks) Append(n uint64, place func(addr uint64) error) error {
 	return c.driver.GrantAccess(c.dev, c.Addr, c.Size)
 }
 
-// Free unmaps everything. The memory itself goes when no process maps it.
+// Unmap empties the reservation, which can then be filled again. The memory itself goes when no process maps it.
+func (c *Chunks) Unmap() {
+	_ = c.driver.Unmap(c.dev, c.Addr, c.mapped) // fails only if the context is dead
+	c.mapped, c.next = nil, c.Addr
+}
+
+// Free is Unmap, and frees the addresses.
 func (c *Chunks) Free() {
-	_ = c.driver.Unreserve(c.dev, c.Addr, c.Size, c.mapped) // fails only if the context is dead
+	c.Unmap()
+	_ = c.driver.Unreserve(c.dev, c.Addr, c.Size) // as above
 }

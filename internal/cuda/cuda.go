@@ -2,7 +2,7 @@
 //
 // Calls name their device by ordinal and run in its primary context, which is
 // retained on first use for the life of the process. They leave the calling
-// thread's current context as it was.
+// thread's current context as it was, and disturb no graph capture.
 package cuda
 
 import (
@@ -28,10 +28,22 @@ type Driver interface {
 type Devices interface {
 	// Devices is indexed by ordinal.
 	Devices() []Device
+	// Active reports whether this process has a context on dev. It makes none.
+	Active(dev int) bool
 	// EnablePeerAccess lets dev reach peer's plain allocations. It may be repeated.
 	EnablePeerAccess(dev, peer int) error
 	// Within runs f with dev's context current, for libraries that expect that.
 	Within(dev int, f func()) error
+}
+
+// InUse lists the GPUs on which this process has a context.
+func InUse(d Devices) (ordinals []int) {
+	for dev := range d.Devices() {
+		if d.Active(dev) {
+			ordinals = append(ordinals, dev)
+		}
+	}
+	return ordinals
 }
 
 // Device describes one GPU.
@@ -53,6 +65,8 @@ type Memory interface {
 	// Allocation describes the allocation, VMM chunk or pinned host range around
 	// addr. For any other address its Type is Unknown.
 	Allocation(addr uint64) (Allocation, error)
+	// Identity is the ID alone, at a fraction of the cost, or 0 if nothing is mapped at addr.
+	Identity(addr uint64) uint64
 	// Memcpy copies between any two addresses and waits for the result.
 	Memcpy(dev int, dst, src, n uint64) error
 }
@@ -101,8 +115,9 @@ type IpcHandle [64]byte
 // VMM is the virtual memory API, in units of chunks.
 type VMM interface {
 	Reserve(dev int, n uint64) (uint64, error)
-	// Unreserve frees an address range and unmaps the chunks at its start, given their sizes.
-	Unreserve(dev int, addr, n uint64, chunks []uint64) error
+	Unreserve(dev int, addr, n uint64) error
+	// Unmap unmaps the chunks that start at addr, given their sizes.
+	Unmap(dev int, addr uint64, chunks []uint64) error
 	// CreateChunk and ImportChunk map a chunk at a reserved address.
 	CreateChunk(dev int, addr, n uint64, exportable bool) error
 	ImportChunk(dev int, addr, n uint64, f *os.File) error
@@ -116,6 +131,9 @@ type Stream struct {
 	Device int
 	Handle uintptr
 }
+
+// IsDefault reports whether the handle means a different stream on each device.
+func (s Stream) IsDefault() bool { return s.Handle <= 2 }
 
 // Streams moves bytes asynchronously.
 type Streams interface {
@@ -180,13 +198,22 @@ type Event uintptr
 
 // Ordering ties transfers to the application's own streams.
 type Ordering interface {
+	// CheckNotCapturing fails for a stream that is being captured into a graph. Record or Follow would break the capture.
+	CheckNotCapturing(s Stream) error
 	// Record returns a new event that fires after the work now in s.
 	Record(s Stream) (Event, error)
 	Fired(e Event) (bool, error)
 	DestroyEvent(e Event) error
-	// Hold stops s until the pinned word at flag reaches seq.
+	// Follow makes the work that s is given from now on wait for e.
+	Follow(s Stream, e Event) error
+	// Hold stops s until the pinned word at flag reaches seq. It is for tests, to stand
+	// for a long kernel. CUDA does not know what a held stream waits for, so a kernel's
+	// first use, a copy to pageable memory or cuMemFree can then deadlock the process.
 	Hold(s Stream, flag uint64, seq uint32) error
 }
+
+// ErrCapturing means that a stream is being captured into a graph.
+var ErrCapturing = errors.New("it is being captured into a CUDA graph")
 
 // ErrNoPeerAccess means that one GPU cannot address another's memory.
 var ErrNoPeerAccess = errors.New("no peer access")

@@ -2,6 +2,8 @@ package cuda
 
 /*
 #cgo LDFLAGS: -ldl
+#cgo noescape ferry_cuda_enter
+#cgo nocallback ferry_cuda_enter
 #include "shim.h"
 */
 import "C"
@@ -69,6 +71,12 @@ func load() (Driver, error) {
 
 func (d *driver) Devices() []Device { return d.devices }
 
+func (d *driver) Active(dev int) bool {
+	var flags C.uint
+	var active C.int
+	return C.in_cuDevicePrimaryCtxGetState(0, C.int(dev), &flags, &active) == 0 && active != 0
+}
+
 // context returns dev's primary context.
 func (d *driver) context(dev int) (C.handle, error) {
 	if dev < 0 || dev >= len(d.state) {
@@ -118,10 +126,11 @@ func (d *driver) EnablePeerAccess(dev, peer int) error {
 func (d *driver) Within(dev int, f func()) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	if err := d.in(dev, "cuCtxPushCurrent", func(ctx C.handle) C.int { return C.in_cuCtxPushCurrent_v2(0, ctx) }); err != nil {
+	var mode C.int
+	if err := d.in(dev, "cuCtxPushCurrent", func(ctx C.handle) C.int { return C.ferry_cuda_enter(ctx, &mode) }); err != nil {
 		return err
 	}
-	defer C.in_cuCtxPopCurrent_v2(0, nil)
+	defer C.ferry_cuda_leave(C.handle(d.state[dev].context.Load()), mode)
 	f()
 	return nil
 }

@@ -67,6 +67,8 @@ func (d *driver) Allocation(addr uint64) (Allocation, error) {
 	return a, nil
 }
 
+func (d *driver) Identity(addr uint64) uint64 { return uint64(C.ferry_cuda_identity(C.u64(addr))) }
+
 func (d *driver) Memcpy(dev int, dst, src, n uint64) error {
 	return d.in(dev, "cuMemcpyAsync", func(ctx C.handle) C.int {
 		if code := C.in_cuMemcpyAsync(ctx, C.u64(dst), C.u64(src), C.size_t(n), 0); code != 0 {
@@ -129,15 +131,16 @@ func (d *driver) Reserve(dev int, n uint64) (uint64, error) {
 	return uint64(p), err
 }
 
-func (d *driver) Unreserve(dev int, addr, n uint64, chunks []uint64) error {
-	var errs []error
-	at := addr
+func (d *driver) Unreserve(dev int, addr, n uint64) error {
+	return d.in(dev, "cuMemAddressFree", func(ctx C.handle) C.int { return C.in_cuMemAddressFree(ctx, C.u64(addr), C.size_t(n)) })
+}
+
+func (d *driver) Unmap(dev int, addr uint64, chunks []uint64) (err error) {
 	for _, size := range chunks {
-		errs = append(errs, d.in(dev, "cuMemUnmap", func(ctx C.handle) C.int { return C.in_cuMemUnmap(ctx, C.u64(at), C.size_t(size)) }))
-		at += size
+		err = errors.Join(err, d.in(dev, "cuMemUnmap", func(ctx C.handle) C.int { return C.in_cuMemUnmap(ctx, C.u64(addr), C.size_t(size)) }))
+		addr += size
 	}
-	return errors.Join(append(errs,
-		d.in(dev, "cuMemAddressFree", func(ctx C.handle) C.int { return C.in_cuMemAddressFree(ctx, C.u64(addr), C.size_t(n)) }))...)
+	return err
 }
 
 // mapChunk gets a chunk's handle, maps it and releases it. A mapping outlives its handle.
@@ -167,6 +170,9 @@ func (d *driver) CreateChunk(dev int, addr, n uint64, exportable bool) error {
 	if exportable {
 		prop.requestedHandleTypes = asFile
 	}
+	var gpuDirect C.int // without this flag, no NIC can register the chunk
+	C.in_cuDeviceGetAttribute(0, &gpuDirect, C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, C.int(dev))
+	prop.gpuDirectRDMACapable = C.uchar(gpuDirect)
 	return d.mapChunk(dev, addr, n, "cuMemCreate", func(ctx C.handle, h *C.u64) C.int {
 		return C.in_cuMemCreate(ctx, h, C.size_t(n), &prop, 0)
 	})

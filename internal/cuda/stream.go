@@ -88,13 +88,33 @@ func (d *driver) Gather(s Stream, blocks int, args *Args) error {
 
 // contextOf returns the context of one of the application's streams.
 func (d *driver) contextOf(s Stream) (C.handle, error) {
-	const lastDefaultStream = 2
-	if s.Handle <= lastDefaultStream {
+	if s.IsDefault() {
 		return d.context(s.Device)
 	}
 	var ctx C.handle
 	err := check("cuStreamGetCtx", C.in_cuStreamGetCtx(0, C.handle(s.Handle), &ctx))
 	return ctx, err
+}
+
+func (d *driver) CheckNotCapturing(s Stream) error {
+	var ctx C.handle // another stream knows its own, and asking for it is not allowed during a capture
+	var err error
+	if s.IsDefault() {
+		ctx, err = d.context(s.Device)
+	}
+	var status C.int
+	if err = cmp.Or(err, check("cuStreamIsCapturing", C.in_cuStreamIsCapturing(ctx, C.handle(s.Handle), &status))); err == nil && status != 0 {
+		return ErrCapturing
+	}
+	return err
+}
+
+func (d *driver) Follow(s Stream, e Event) error {
+	ctx, err := d.contextOf(s)
+	if err != nil {
+		return err
+	}
+	return check("cuStreamWaitEvent", C.in_cuStreamWaitEvent(ctx, C.handle(s.Handle), C.handle(e), 0))
 }
 
 func (d *driver) Record(s Stream) (Event, error) {

@@ -4,7 +4,6 @@ package gpu
 
 import (
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -30,6 +29,8 @@ type Engine struct {
 	polls   gate.Gate // keeps the flags mapped under a late Poll
 	poller  sync.WaitGroup
 
+	executors backend.Cache[int] // for remote VRAM
+
 	splitsMu sync.Mutex
 	splits   map[*backend.Job]*split
 }
@@ -40,8 +41,9 @@ type Device struct {
 	Ordinal int
 	Driver  cuda.Driver
 
-	busy    *atomic.Int32 // the engine's
-	reaches backend.Cache[*Reach]
+	busy        *atomic.Int32 // the engine's
+	reaches     backend.Cache[*Reach]
+	pagesOfFunc func(*backend.Region) *Pages // pagesOf, bound once
 	// Small copies do not wait behind large ones, nor reads behind writes.
 	queues  [3]queue
 	pinned  uint64 // the queues' flags and lists
@@ -75,6 +77,7 @@ func (e *Engine) Device(ordinal int) (*Device, error) {
 		return d, nil
 	}
 	d := &Device{Device: all[ordinal], Ordinal: ordinal, Driver: driver, busy: &e.busy}
+	d.pagesOfFunc = d.pagesOf
 	if err := d.open(); err != nil {
 		d.close()
 		return nil, err
@@ -101,15 +104,6 @@ func (e *Engine) PCIAddresses() (addresses []string) {
 		}
 	}
 	return addresses
-}
-
-// Nearest is the ordinal of the GPU with that UUID, or 0 if this process cannot see it.
-func Nearest(uuid string) int {
-	driver, err := cuda.Open()
-	if err != nil {
-		return 0
-	}
-	return max(0, slices.IndexFunc(driver.Devices(), func(d cuda.Device) bool { return d.UUID == uuid }))
 }
 
 func (d *Device) open() (err error) {
@@ -169,7 +163,11 @@ func (e *Engine) Poll() {
 }
 
 func (e *Engine) each(f func(*queue)) {
-	for _, d := range *e.devices.Load() {
+	devices := e.devices.Load()
+	if devices == nil {
+		return
+	}
+	for _, d := range *devices {
 		for i := 0; d != nil && i < len(d.queues); i++ {
 			f(&d.queues[i])
 		}

@@ -18,8 +18,8 @@ var pins struct {
 }
 
 // pin page-locks n bytes at addr, less what ferry or the application has locked
-// already. It returns the number of separately locked parts that cover the range.
-func pin(d cuda.Driver, dev int, addr, n uint64) (parts int, release func(), err error) {
+// already. It returns the ends of the separately locked parts that cover the range.
+func pin(d cuda.Driver, dev int, addr, n uint64) (ends []uint64, release func(), err error) {
 	pins.Lock()
 	defer pins.Unlock()
 	var held []*region.Region
@@ -32,7 +32,7 @@ func pin(d cuda.Driver, dev int, addr, n uint64) (parts int, release func(), err
 			}
 		}
 	}
-	for at, end := addr, addr+n; at < end; parts++ {
+	for at, end := addr, addr+n; at < end; ends = append(ends, at) {
 		r := pins.table.Find(memreg.DRAM, 0, at)
 		if r == nil {
 			if a, err := d.Allocation(at); err == nil && a.Type == cuda.Pinned && a.Base+a.Size > at {
@@ -41,13 +41,13 @@ func pin(d cuda.Driver, dev int, addr, n uint64) (parts int, release func(), err
 			}
 			if r, err = pinGap(d, dev, memreg.Desc{Addr: at, Len: end - at}); err != nil {
 				unpin()
-				return 0, nil, err
+				return nil, nil, err
 			}
 		}
 		pins.users[r]++
 		held, at = append(held, r), r.End()
 	}
-	return parts, func() {
+	return ends, func() {
 		pins.Lock()
 		defer pins.Unlock()
 		unpin()

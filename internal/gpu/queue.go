@@ -63,8 +63,7 @@ func (q *queue) open(d *Device, pinned, arrived uint64) (err error) {
 	if q.stream, err = d.Driver.NewStream(d.Ordinal); err != nil {
 		return err
 	}
-	// Zero the counter, and launch once: the first launch is slow, and may wait
-	// for the whole device, which would deadlock with a stream held for a request.
+	// Zero the counter, and launch once: the first launch is slow, and may wait for the whole device.
 	clear(hostmem.Bytes(pinned, flagBytes))
 	if err := d.Driver.Copy(q.stream, cuda.Copy{Piece: cuda.Piece{Src: pinned, Dst: arrived, Len: 4}}, pinned, 0); err != nil {
 		return err
@@ -173,7 +172,7 @@ func (q *queue) issue(queued *sched.Task[task]) bool {
 	var listed int
 	switch alone := len(t.Rest) == 1; {
 	case t.seamless && (first >= tune.bulk || alone && first > tune.inline):
-		c := t.takeCopy(min(first, tune.step))
+		c := t.takeCopy(t.extent(min(first, tune.step)))
 		err = q.device.Driver.Copy(q.stream, c, q.args.Flag, seq)
 	case alone:
 		whole, grain := t.takeCopy(min(first, tune.step)).Piece, grainFor(first, blocks, 1<<10)

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/ferryxfer/ferry/backend"
@@ -52,6 +51,8 @@ type Reach struct {
 	Ordinal int
 	// Span is the allocations behind VRAM of this process.
 	Span []cuda.Allocation
+	// Pages is set for DRAM that is page-locked bit by bit.
+	Pages *Pages
 	// Detail describes the way, for Path.
 	Detail string
 }
@@ -113,6 +114,9 @@ func (e *Engine) Admit(r, previous *backend.Region) error {
 func (e *Engine) SameMemory(a, b *backend.Region) bool {
 	within := func(r, other *backend.Region) []cuda.Allocation {
 		reach, _ := e.Opened(r.Device).Reach(r)
+		if reach == nil { // nothing is mapped there
+			return nil
+		}
 		return slices.DeleteFunc(slices.Clone(reach.Span), func(a cuda.Allocation) bool {
 			return !other.Overlaps(memreg.Desc{Addr: a.Base, Len: a.Size})
 		})
@@ -120,24 +124,32 @@ func (e *Engine) SameMemory(a, b *backend.Region) bool {
 	return slices.Equal(within(a, b), within(b, a))
 }
 
-// ReachHost lets a GPU reach DRAM of this process, by page-locking it until r is released.
-func (e *Engine) ReachHost(r *backend.Region, ordinal int) error {
-	d, err := e.Device(ordinal)
-	if err != nil {
-		return err
-	}
-	if reach, _ := d.Reach(r); reach != nil {
-		return nil
-	}
-	reach, release, err := d.Pin(r.Addr, r.Len)
-	return d.SetReach(r, reach, release, err)
+// Remappable reports whether an admitted region has VMM chunks, which the application can replace.
+func (e *Engine) Remappable(r *backend.Region) bool {
+	reach, _ := e.Opened(r.Device).Reach(r)
+	return reach != nil && slices.ContainsFunc(reach.Span, func(a cuda.Allocation) bool { return a.Type == cuda.Chunk })
 }
 
-// Pin page-locks n bytes of this process's host memory.
-func (d *Device) Pin(addr, n uint64) (*Reach, func(), error) {
-	parts, release, err := pin(d.Driver, d.Ordinal, addr, n)
-	if err != nil {
-		return nil, nil, fmt.Errorf("cannot page-lock %d bytes of host memory: %w", n, err)
+// Remapped returns a test of whether a region is no longer the memory that was
+// admitted, if any was. It asks the driver once for all the views of an allocation.
+func (e *Engine) Remapped() func(*backend.Region) bool {
+	known := map[*Reach]bool{nil: true}
+	return func(r *backend.Region) bool {
+		d := e.Opened(r.Device)
+		reach, _ := d.Reach(r)
+		if _, asked := known[reach]; !asked {
+			known[reach] = slices.ContainsFunc(reach.Span, func(a cuda.Allocation) bool { return d.Driver.Identity(a.Base) != a.ID })
+		}
+		return known[reach]
 	}
-	return &Reach{Link: PCIe, Seamless: parts == 1, Detail: ", pinned host memory over PCIe"}, release, nil
+}
+
+// CheckMapped fails as stale if the application has unmapped the VMM chunk at an
+// address of r. A kernel that touched it would kill the context.
+func (e *Engine) CheckMapped(r *backend.Region, addr uint64) error {
+	d := e.Opened(r.Device)
+	if reach, _ := d.Reach(r); reach != nil && len(reach.Span) > 0 && reach.Span[0].Type == cuda.Chunk && d.Driver.Identity(addr) == 0 {
+		return xfer.Errorf(xfer.ErrStale, "region %v is not mapped at present", r)
+	}
+	return nil
 }

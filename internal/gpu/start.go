@@ -7,55 +7,11 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
+	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/internal/spin"
 	"github.com/ferryxfer/ferry/memreg"
 )
-
-// Executor is the ordinal of the GPU that copies for one region of a plan's VRAM side.
-//
-// That side is the local one if it is VRAM. For a remote region we use our own
-// context on its GPU, or on any if that one is hidden from us.
-func Executor(plan *backend.Plan, r *backend.Region) int {
-	if plan.LocalKind == memreg.VRAM {
-		return r.Device
-	}
-	return Nearest(r.GPU)
-}
-
-func vramSide(plan *backend.Plan) []*backend.Region {
-	if plan.LocalKind == memreg.VRAM {
-		return plan.Local
-	}
-	return plan.Remote
-}
-
-// Needs calls f for each region and each GPU that has to reach it, until f fails.
-func Needs(plan *backend.Plan, f func(r *backend.Region, remote bool, ordinal int) error) error {
-	var scratch [8]int
-	ordinals := scratch[:0]
-	vram, other, vramIsRemote := plan.Local, plan.Remote, false
-	if plan.LocalKind != memreg.VRAM {
-		vram, other, vramIsRemote = other, vram, true
-	}
-	for _, r := range vram {
-		ordinal := Executor(plan, r)
-		if err := f(r, vramIsRemote, ordinal); err != nil {
-			return err
-		}
-		if !slices.Contains(ordinals, ordinal) {
-			ordinals = append(ordinals, ordinal)
-		}
-	}
-	for _, ordinal := range ordinals {
-		for _, r := range other {
-			if err := f(r, !vramIsRemote, ordinal); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
 
 // smallJob is the size up to which a job takes the queue for small copies.
 const smallJob = 256 << 10
@@ -64,8 +20,8 @@ const smallJob = 256 << 10
 func (e *Engine) Start(job *backend.Job) {
 	plan := job.Plan
 	side := vramSide(plan)
-	first := Executor(plan, side[0])
-	if slices.ContainsFunc(side[1:], func(r *backend.Region) bool { return Executor(plan, r) != first }) {
+	first := e.Executor(plan, side[0])
+	if slices.ContainsFunc(side[1:], func(r *backend.Region) bool { return e.Executor(plan, r) != first }) {
 		e.split(job)
 	} else {
 		e.Opened(first).start(job)
@@ -96,6 +52,31 @@ func (e *Engine) Cancel(job *backend.Job) {
 	}
 }
 
+// Order makes a stream's later work wait for a job, if a GPU has been given all of it. It reports whether it has.
+func (e *Engine) Order(job *backend.Job, streams []cuda.Stream) (ordered bool, err error) {
+	e.each(func(q *queue) {
+		q.Lock()
+		issued := q.Issued(job)
+		q.Unlock()
+		if issued {
+			ordered, err = true, q.order(streams)
+		}
+	})
+	return ordered, err
+}
+
+func (q *queue) order(streams []cuda.Stream) error {
+	driver := q.device.Driver
+	event, err := driver.Record(q.stream)
+	if err != nil {
+		return err
+	}
+	for _, s := range streams {
+		err = cmp.Or(err, driver.Follow(s, event))
+	}
+	return cmp.Or(err, driver.DestroyEvent(event))
+}
+
 // split is a job whose memory is on several GPUs, as one part for each.
 type split struct {
 	engine *Engine
@@ -117,7 +98,7 @@ func (e *Engine) split(job *backend.Job) {
 			i = seg.L
 		}
 		if partOf[i] == nil {
-			ordinal := Executor(plan, side[i])
+			ordinal := e.Executor(plan, side[i])
 			if s.parts[ordinal] == nil {
 				part := *plan
 				part.Segments, part.Bytes = nil, 0

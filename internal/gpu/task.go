@@ -13,25 +13,29 @@ type task struct {
 	device *Device
 	write  bool
 	link   *Link
-	// seamless means that every region is one allocation, as a copy engine requires.
+	// seamless means that a copy engine can cross each region, but for the ends that its Pages has.
 	seamless bool
 	deltas   []uint64 // by remote region: from its owner's addresses to ours
 	reaches  []*Reach // likewise
+	pages    []*Pages // by local region
 }
 
 func (t *task) reset(d *Device, plan *backend.Plan, cursor *sched.Cursor) {
 	t.Cursor, t.device, t.write, t.link, t.seamless = cursor, d, plan.Op == xfer.Write, SameGPU, true
-	t.deltas, t.reaches = t.deltas[:0], t.reaches[:0]
+	t.deltas, t.reaches, t.pages = t.deltas[:0], t.reaches[:0], t.pages[:0]
 	note := func(reach *Reach) {
-		if t.seamless = t.seamless && reach.Seamless; reach.Link.GBps < t.link.GBps {
+		if t.seamless = t.seamless && reach.Seamless && (reach.Pages == nil || !reach.Pages.ragged.Load()); reach.Link.GBps < t.link.GBps {
 			t.link = reach.Link
 		}
 	}
 	// A region without a Reach belongs to another GPU's part of the job.
 	for _, r := range plan.Local {
+		var pages *Pages
 		if reach, _ := d.Reach(r); reach != nil {
+			pages = reach.Pages
 			note(reach)
 		}
+		t.pages = append(t.pages, pages)
 	}
 	for _, r := range plan.Remote {
 		var delta uint64
@@ -52,6 +56,12 @@ func (t *task) take(n uint64) (local, remote uint64) {
 		t.Rest, t.Skip = t.Rest[1:], 0
 	}
 	return local, remote
+}
+
+// extent is how many of the first segment's next n bytes a copy engine can take in one call.
+func (t *task) extent(n uint64) uint64 {
+	s := &t.Rest[0]
+	return t.reaches[s.R].Pages.extent(s.Remote+t.Skip, t.pages[s.L].extent(s.Local+t.Skip, n))
 }
 
 // takeCopy is take, for a copy of its own.

@@ -83,7 +83,7 @@ func (s *Session) serve(request *proto.Message) *proto.Message {
 		return proto.Ping.Serve(request, func(none *proto.None) (*proto.None, error) { return none, nil })
 	case proto.Revoke.ID:
 		return proto.Revoke.Serve(request, func(r *proto.Revocation) (*proto.None, error) {
-			p.View.release(p.View.retire(r.Gens, r.LiveAt))
+			p.View.release(p.View.retire(*r))
 			return new(proto.None), nil
 		})
 	case proto.Fence.ID:

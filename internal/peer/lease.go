@@ -13,6 +13,7 @@ import (
 	"github.com/ferryxfer/ferry/internal/link"
 	"github.com/ferryxfer/ferry/internal/proto"
 	"github.com/ferryxfer/ferry/internal/region"
+	"github.com/ferryxfer/ferry/internal/registry"
 	"github.com/ferryxfer/ferry/internal/route"
 	"github.com/ferryxfer/ferry/xfer"
 )
@@ -103,7 +104,7 @@ func (c *control) RequestGrants(ctx context.Context, requests []backend.GrantReq
 	for i, r := range stale {
 		gens[i] = r.Gen
 	}
-	retired := p.View.retire(gens, 0)
+	retired := p.View.retire(proto.Revocation{Gens: gens})
 	p.table.background.Go(func() { p.View.release(retired) }) // our caller is still inside them
 	return region.Stale(stale[0])
 }
@@ -169,9 +170,9 @@ func (s *Session) serveLease(request *proto.LeaseRequest, _ []*os.File) (reply *
 }
 
 // revoke is the session's registry.RevokeFunc.
-func (s *Session) revoke(gens []uint64, liveAt uint64) error {
-	for batch := range slices.Chunk(gens, maxRegionsInCall) {
-		if _, err := demand(context.Background(), s, proto.Revoke, &proto.Revocation{Gens: batch, LiveAt: liveAt}); err != nil {
+func (s *Session) revoke(r registry.Revocation) error {
+	for batch := range slices.Chunk(r.Gens, maxRegionsInCall) {
+		if _, err := demand(context.Background(), s, proto.Revoke, &proto.Revocation{Gens: batch, LiveAt: r.LiveAt, Renewed: r.Renewed}); err != nil {
 			return err
 		}
 	}

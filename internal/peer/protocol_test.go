@@ -53,6 +53,8 @@ func (e *tappedEndpoint) Dial(ctx context.Context, target *link.Target) (*link.C
 type admitAnything struct{}
 
 func (admitAnything) Admit(_, _ *backend.Region) error     { return nil }
+func (admitAnything) Remappable(*backend.Region) bool      { return false }
+func (admitAnything) Remapped() func(*backend.Region) bool { return nil }
 func (admitAnything) SameMemory(_, _ *backend.Region) bool { return true }
 
 func newLoopbackTable(t *testing.T, name string, tap func(*link.Conn)) loopbackTable {

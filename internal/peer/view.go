@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/ferryxfer/ferry/internal/proto"
 	"github.com/ferryxfer/ferry/internal/region"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/metadata"
@@ -72,18 +73,25 @@ func (v *View) close(r *region.Region) {
 	}
 }
 
-// retire makes later requests for those generations fail as stale, and returns the
-// regions, for release. They were live at the owner's sequence number liveAt, unless that is 0.
-func (v *View) retire(gens []uint64, liveAt uint64) (retired []*region.Region) {
+// retire makes later requests for the revoked generations fail as stale, or move to
+// their renewals. It returns the regions, for release. A LiveAt of 0 is unknown.
+func (v *View) retire(revoked proto.Revocation) (retired []*region.Region) {
 	v.Live.Lock()
 	defer v.Live.Unlock()
-	for _, gen := range gens {
-		if r := v.byGen[gen]; r != nil {
-			if was := r.LiveAt.Load(); was != 0 {
-				r.LiveAt.Store(max(was, liveAt))
-			}
+	for _, gen := range revoked.Gens {
+		r := v.byGen[gen]
+		if r == nil {
+			continue
+		}
+		if was := r.LiveAt.Load(); was != 0 {
+			r.LiveAt.Store(max(was, revoked.LiveAt))
+		}
+		if retired = append(retired, r); revoked.Renewed && !r.Gate.Closed() {
+			r.Gate.Close()
+			v.Live.Remove(r)
+			v.insert(r.Clone())
+		} else {
 			v.close(r)
-			retired = append(retired, r)
 		}
 	}
 	return retired
@@ -140,16 +148,13 @@ func (v *View) Regions() []*region.Region {
 type mirror struct{ *Peer }
 
 func (m mirror) Added(own *region.Region) {
-	r := new(region.Region)
-	r.Desc, r.Kind, r.Gen, r.Label, r.GPU, r.Shared = own.Desc, own.Kind, own.Gen, own.Label, own.GPU, own.Shared
-	r.LiveAt.Store(own.Gen)
 	m.View.Live.Lock()
 	defer m.View.Live.Unlock()
 	m.View.Live.ClearRetired()
-	m.View.insert(r)
+	m.View.insert(own.Clone())
 }
 
 func (m mirror) Dropped(gens []uint64, liveAt uint64) {
-	retired := m.View.retire(gens, liveAt)
+	retired := m.View.retire(proto.Revocation{Gens: gens, LiveAt: liveAt})
 	m.table.background.Go(func() { m.View.release(retired) })
 }

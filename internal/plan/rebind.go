@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/ferryxfer/ferry/internal/region"
@@ -22,36 +23,44 @@ func (p *Plan) Rebind(localTable, remoteTable *region.Table) (*Plan, error) {
 		return nil, err
 	}
 	next.Descs = p.Descs
-	var ls, rs []*region.Region
+	local, remote := standIns{table: localTable}, standIns{table: remoteTable}
 	for _, s := range p.Segments {
-		if ls, err = standIns(ls[:0], localTable, p.local.regions[s.L], s.Local, s.Len); err == nil {
-			rs, err = standIns(rs[:0], remoteTable, p.remote.regions[s.R], s.Remote, s.Len)
-		}
-		if err != nil {
+		if err := cmp.Or(local.find(p.local.regions[s.L], s.Local, s.Len), remote.find(p.remote.regions[s.R], s.Remote, s.Len)); err != nil {
 			next.Recycle()
 			return nil, err
 		}
-		next.addAcross(s.Local, s.Remote, s.Len, ls, rs)
+		next.addAcross(s.Local, s.Remote, s.Len, local.found, remote.found)
 	}
 	return next, nil
 }
 
-// standIns appends live regions that cover n bytes of old at addr, in address order.
-func standIns(found []*region.Region, table *region.Table, old *region.Region, addr, n uint64) ([]*region.Region, error) {
-	if !old.Gate.Closed() {
-		return append(found, old), nil
+// standIns finds the live regions for one side of a plan.
+type standIns struct {
+	table *region.Table
+	// found covers the latest range of old, in address order.
+	old   *region.Region
+	found []*region.Region
+}
+
+func (f *standIns) find(old *region.Region, addr, n uint64) error {
+	if old == f.old && len(f.found) == 1 && f.found[0].Contains(addr, n) {
+		return nil
+	}
+	if f.old, f.found = old, f.found[:0]; !old.Gate.Closed() {
+		f.found = append(f.found, old)
+		return nil
 	}
 	for at := addr; at < addr+n; {
 		var best *region.Region
-		for r := range table.Overlapping(old.Kind, old.Slice(at-old.Addr, 1)) {
-			if r.Gen <= old.LiveAt.Load() && (best == nil || r.End() > best.End()) {
+		for r := range f.table.Overlapping(old.Kind, old.Slice(at-old.Addr, 1)) {
+			if r.Gen <= old.LiveAt.Load() && !r.Gate.Closed() && (best == nil || r.End() > best.End()) {
 				best = r
 			}
 		}
 		if best == nil {
-			return nil, region.Stale(&old.Region)
+			return region.Stale(&old.Region)
 		}
-		found, at = append(found, best), best.End()
+		f.found, at = append(f.found, best), best.End()
 	}
-	return found, nil
+	return nil
 }

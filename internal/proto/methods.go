@@ -94,4 +94,6 @@ type Revocation struct {
 	Gens []uint64 `msgpack:"gens"`
 	// LiveAt is the owner's last sequence number before it dropped them.
 	LiveAt uint64 `msgpack:"live_at"`
+	// Renewed means that they are still registered, but are other memory now, and have to be leased again.
+	Renewed bool `msgpack:"renewed,omitempty"`
 }

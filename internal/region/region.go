@@ -23,6 +23,14 @@ type Region struct {
 	Pinned bool
 }
 
+// Clone returns the same registration, with an open gate and nothing attached.
+func (r *Region) Clone() *Region {
+	c := new(Region)
+	c.Desc, c.Kind, c.Gen, c.Label, c.GPU, c.Shared = r.Desc, r.Kind, r.Gen, r.Label, r.GPU, r.Shared
+	c.LiveAt.Store(max(r.LiveAt.Load(), r.Gen))
+	return c
+}
+
 // Set is a table and its lock.
 type Set struct {
 	sync.RWMutex

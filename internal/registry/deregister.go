@@ -65,7 +65,7 @@ func (g *Registry) withdraw(list memreg.List) error {
 		}
 	}
 	if len(removed) > 0 {
-		g.drop(removed)
+		g.drop(removed, false)
 	}
 	return nil
 }
@@ -103,7 +103,7 @@ func (g *Registry) disown(ctx context.Context, m *alloc.Memory) error {
 		}
 		if own != nil {
 			g.Live.Remove(own)
-			g.drop([]*region.Region{own})
+			g.drop([]*region.Region{own}, false)
 		}
 		drains := g.drainsOver(memreg.List{Kind: m.Kind, Descs: []memreg.Desc{m.Desc}})
 		if len(drains) == 0 {

@@ -14,16 +14,15 @@ import (
 
 // drain is regions that were dropped together, until they are released.
 type drain struct {
-	regions  []*region.Region
-	gens     []uint64
-	liveAt   uint64
+	regions []*region.Region
+	Revocation
 	released chan struct{}
 	// holders counts each lessee's revocations that are unanswered. The registry's lock guards it.
 	holders map[*Lessee]int
 }
 
 // drop starts the drain of regions that have left the live set. It needs the lock.
-func (g *Registry) drop(regions []*region.Region) {
+func (g *Registry) drop(regions []*region.Region, renewed bool) {
 	gens, liveAt := make([]uint64, len(regions)), g.seq
 	for i, r := range regions {
 		gens[i] = r.Gen
@@ -31,6 +30,7 @@ func (g *Registry) drop(regions []*region.Region) {
 		r.Gate.Close()
 		delete(g.byGen, r.Gen)
 		delete(g.repeats, r)
+		delete(g.watched, r)
 	}
 	if g.advance(); g.mirror != nil {
 		g.mirror.Dropped(gens, liveAt)
@@ -40,7 +40,7 @@ func (g *Registry) drop(regions []*region.Region) {
 	if !slices.ContainsFunc(regions, inUse) && !slices.ContainsFunc(g.allLessees(), func(l *Lessee) bool { return l.leasesAny(gens) }) {
 		return
 	}
-	d := &drain{regions, gens, liveAt, make(chan struct{}), map[*Lessee]int{}}
+	d := &drain{regions, Revocation{gens, liveAt, renewed}, make(chan struct{}), map[*Lessee]int{}}
 	for _, r := range regions {
 		g.draining.Insert(r)
 		g.drains[r] = d
@@ -73,11 +73,12 @@ func (g *Registry) run(d *drain) {
 // revoke ends every lease on d's regions. Holders waits for the peers that could touch them unaided.
 func (g *Registry) revoke(d *drain, holders *sync.WaitGroup) {
 	for _, l := range g.allLessees() {
-		leased, direct := l.endLeases(d.gens)
+		leased, direct := d.Revocation, 0
+		leased.Gens, direct = l.endLeases(d.Gens)
 		if direct == 0 {
 			// We check each of this peer's copies ourselves, so nothing depends on its answer.
-			if len(leased) > 0 {
-				g.background.Go(func() { _ = l.revoke(leased, d.liveAt) })
+			if len(leased.Gens) > 0 {
+				g.background.Go(func() { _ = l.revoke(leased) })
 			}
 			continue
 		}
@@ -85,7 +86,7 @@ func (g *Registry) revoke(d *drain, holders *sync.WaitGroup) {
 		d.holders[l]++
 		g.Live.Unlock()
 		holders.Go(func() {
-			if !l.awaitRevocation(leased, direct, d.liveAt) {
+			if !l.awaitRevocation(leased, direct) {
 				return
 			}
 			g.Live.Lock()

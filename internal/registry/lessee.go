@@ -26,7 +26,14 @@ type Lessee struct {
 
 // RevokeFunc tells a peer that regions have been dropped. It returns nil once
 // the peer has let go of them, and fails only if the link goes down.
-type RevokeFunc func(gens []uint64, liveAt uint64) error
+type RevokeFunc func(Revocation) error
+
+// Revocation has the fields of proto.Revocation, which explains them.
+type Revocation struct {
+	Gens    []uint64
+	LiveAt  uint64
+	Renewed bool
+}
 
 // NewLessee starts the leases of the named peer. They last until End.
 func (g *Registry) NewLessee(name string, revoke RevokeFunc) *Lessee {
@@ -107,8 +114,8 @@ func (l *Lessee) endLeases(gens []uint64) (leased []uint64, direct int) {
 
 // awaitRevocation returns once the peer has let go of what endLeases returned. It
 // reports false if the registry closes first.
-func (l *Lessee) awaitRevocation(gens []uint64, direct int, liveAt uint64) bool {
-	if l.revoke(gens, liveAt) != nil {
+func (l *Lessee) awaitRevocation(r Revocation, direct int) bool {
+	if l.revoke(r) != nil {
 		select {
 		case <-l.ended:
 		case <-l.registry.closed:

@@ -31,6 +31,10 @@ type Inspector interface {
 	// SameMemory reports whether two admitted VRAM regions, where they overlap, are the
 	// same allocations, rather than one having been freed and the other put in its place.
 	SameMemory(a, b *backend.Region) bool
+	// Remappable reports whether the application can replace the memory behind an admitted VRAM region.
+	Remappable(*backend.Region) bool
+	// Remapped returns a test, for one pass over such regions, of whether it has, or has left none.
+	Remapped() func(*backend.Region) bool
 }
 
 // Mirror follows the live regions, for an agent that is its own peer. Its methods must not block.
@@ -59,6 +63,7 @@ type Registry struct {
 	// succeed. True means that the next call is that one; false, that it is still waiting.
 	owed    map[metadata.Range]bool
 	buffers map[*alloc.Memory]struct{}
+	watched map[*region.Region]struct{} // the live regions that are remappable
 	mirror  Mirror
 
 	lesseesMu sync.Mutex
@@ -198,12 +203,19 @@ func (g *Registry) insert(r *region.Region) *region.Region {
 		g.dropFreed(r)
 	}
 	g.advance()
-	r.Gen, g.byGen[g.seq] = g.seq, r
+	r.Gen = g.seq
+	if g.add(r); r.Kind == memreg.VRAM && g.inspector.Remappable(&r.Region) {
+		g.watch(r)
+	}
+	return r
+}
+
+func (g *Registry) add(r *region.Region) {
+	g.byGen[r.Gen] = r
 	g.Live.Insert(r)
 	if g.mirror != nil {
 		g.mirror.Added(r)
 	}
-	return r
 }
 
 // dropFreed drops the regions under r whose GPU memory the application freed
@@ -227,7 +239,7 @@ func (g *Registry) dropFreed(r *region.Region) {
 			g.owe(metadata.RangeOf(old.Kind, old.Desc), true)
 		}
 		g.Live.Remove(old)
-		g.drop([]*region.Region{old})
+		g.drop([]*region.Region{old}, false)
 	}
 }
 

@@ -44,6 +44,9 @@ func (f *fixture) SameMemory(a, b *backend.Region) bool {
 	return f.allocations.Value(a) == f.allocations.Value(b)
 }
 
+func (*fixture) Remappable(*backend.Region) bool      { return false }
+func (*fixture) Remapped() func(*backend.Region) bool { return nil }
+
 func withRegistry(t *testing.T, test func(*testing.T, *fixture)) {
 	synctest.Test(t, func(t *testing.T) {
 		f := &fixture{t: t, unreleased: make(chan struct{}, 100)}
@@ -79,9 +82,9 @@ func (f *fixture) deregister(list memreg.List) error { return f.Deregister(f.t.C
 // lease is that of a peer which answers each revocation with what it is sent.
 func (f *fixture) lease(r *region.Region, direct bool) (*Lessee, chan<- error) {
 	answers := make(chan error)
-	l := f.NewLessee("tenant", func(gens []uint64, liveAt uint64) error {
-		assert.Equal(f.t, []uint64{r.Gen}, gens)
-		assert.GreaterOrEqual(f.t, liveAt, r.Gen)
+	l := f.NewLessee("tenant", func(revoked Revocation) error {
+		assert.Equal(f.t, []uint64{r.Gen}, revoked.Gens)
+		assert.GreaterOrEqual(f.t, revoked.LiveAt, r.Gen)
 		return <-answers
 	})
 	require.True(f.t, l.Lease(r.Gen, func(*backend.Region) bool { return direct }))

@@ -1,8 +1,10 @@
 package request
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/internal/cuda"
@@ -17,56 +19,108 @@ import (
 // request, and can be cancelled.
 type readiness struct {
 	driver cuda.Driver
-	event  cuda.Event
+	events []cuda.Event
 	own    bool
 }
 
-func streamFor(plan *backend.Plan, handle uintptr) cuda.Stream {
-	s := cuda.Stream{Handle: handle}
-	if plan.LocalKind == memreg.VRAM && len(plan.Local) > 0 {
-		s.Device = plan.Local[0].Device
+// streamsFor returns what an application's handle stands for. A default stream is
+// that of each GPU that holds the local memory. For DRAM it is that of each on which
+// this process works, since the kernel that fills the memory could be on any of them.
+func streamsFor(driver cuda.Driver, plan *backend.Plan, handle uintptr) (streams []cuda.Stream, err error) {
+	devices := []int{0}
+	if (cuda.Stream{Handle: handle}).IsDefault() {
+		if devices = nil; plan.LocalKind != memreg.VRAM || len(plan.Local) == 0 {
+			devices = cuda.InUse(driver)
+		}
+		for _, r := range plan.Local {
+			if r.Kind == memreg.VRAM && !slices.Contains(devices, r.Device) {
+				devices = append(devices, r.Device)
+			}
+		}
 	}
-	return s
+	for _, device := range devices {
+		s := cuda.Stream{Device: device, Handle: handle}
+		streams, err = append(streams, s), cmp.Or(err, driver.CheckNotCapturing(s))
+	}
+	return streams, err
 }
 
-func watch(after option.After, plan *backend.Plan) (readiness, error) {
-	driver, err := cuda.Open()
-	if err != nil {
+func watch(after option.After, plan *backend.Plan) (w readiness, err error) {
+	if w.driver, err = cuda.Open(); err != nil {
 		return readiness{}, xfer.Errorf(xfer.ErrNotSupported, "%w", err)
 	}
-	w := readiness{driver, cuda.Event(after.Handle), after.Kind == option.AfterStream}
-	if w.own {
-		w.event, err = driver.Record(streamFor(plan, after.Handle))
+	var streams []cuda.Stream
+	if w.own = after.Kind == option.AfterStream; w.own {
+		streams, err = streamsFor(w.driver, plan, after.Handle)
 	} else {
-		_, err = driver.Fired(w.event)
+		w.events = []cuda.Event{cuda.Event(after.Handle)}
+		_, err = w.driver.Fired(w.events[0])
+	}
+	for i := 0; i < len(streams) && err == nil; i++ {
+		var event cuda.Event
+		if event, err = w.driver.Record(streams[i]); err == nil {
+			w.events = append(w.events, event)
+		}
 	}
 	if err != nil {
-		return readiness{}, xfer.Errorf(xfer.ErrInvalid, "the stream or event: %w", err)
+		w.close()
+		return w, xfer.Errorf(xfer.ErrInvalid, "the stream or event: %w", err)
 	}
 	return w, nil
 }
 
-func (w readiness) wait(ctx context.Context) error {
-	if w.driver == nil {
-		return nil
-	}
-	if err := cuda.Await(ctx, w.driver, w.event, spin.Brief); err != nil {
-		return xfer.Errorf(xfer.ErrFault, "%w", err)
+func (w *readiness) wait(ctx context.Context) error {
+	for _, event := range w.events {
+		if err := cuda.Await(ctx, w.driver, event, spin.Brief); err != nil {
+			return xfer.Errorf(xfer.ErrFault, "%w", err)
+		}
 	}
 	return context.Cause(ctx)
 }
 
 func (w *readiness) close() {
-	if w.own {
-		_ = w.driver.DestroyEvent(w.event) // fails only if the context is dead
+	if w.driver == nil {
+		return
+	}
+	for i := 0; w.own && i < len(w.events); i++ {
+		_ = w.driver.DestroyEvent(w.events[i]) // fails only if the context is dead
 	}
 	*w = readiness{}
 }
 
-// StreamWait orders a stream's later work after the posting in progress.
-func (r *Request) StreamWait(ctx context.Context, _ uintptr) error {
-	if err := r.Wait(ctx); errors.Is(err, xfer.ErrActive) || errors.Is(err, xfer.ErrNotPosted) {
+// StreamWait orders a stream's later work after the posting in progress: by an
+// event if a GPU has been given all of it, and otherwise by waiting for its end.
+func (r *Request) StreamWait(ctx context.Context, stream uintptr) error {
+	ordered, err := r.order(stream)
+	if ordered || err != nil {
+		return err
+	}
+	if err := r.Wait(ctx); errors.Is(err, xfer.ErrActive) {
 		return err
 	}
 	return nil
+}
+
+func (r *Request) order(stream uintptr) (ordered bool, err error) {
+	driver, err := cuda.Open()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case err != nil:
+		return false, r.wrap(xfer.Errorf(xfer.ErrNotSupported, "%w", err))
+	case r.posting == 0:
+		return false, r.wrap(xfer.ErrNotPosted)
+	case r.plan == nil:
+		return true, nil
+	}
+	streams, err := streamsFor(driver, &r.plan.Plan, stream)
+	if ordered = !r.active(); err == nil && !ordered {
+		if ordered, err = r.engine.GPUs.Order(&r.job, streams); ordered {
+			r.retries = maxRetries // the stream would not wait for another run
+		}
+	}
+	if err != nil {
+		return false, r.wrap(xfer.Errorf(xfer.ErrInvalid, "the stream: %w", err))
+	}
+	return ordered, nil
 }

@@ -116,6 +116,12 @@ func (q *Queue[T]) Waiting() int { return q.waiting.len }
 // Len is the number of tasks that have not ended.
 func (q *Queue[T]) Len() int { return len(q.tasks) }
 
+// Issued reports whether a job is here, and has no more chunks to hand out.
+func (q *Queue[T]) Issued(job *backend.Job) bool {
+	t := q.tasks[job]
+	return t != nil && t.phase == draining
+}
+
 // Next returns the task whose turn it is, or nil. The mover takes a chunk from
 // its cursor, and calls Issue.
 func (q *Queue[T]) Next() *Task[T] {

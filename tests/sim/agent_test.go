@@ -65,6 +65,8 @@ var source = memreg.Desc{Addr: 1 << 40, Len: 1 << 30}
 type anything struct{}
 
 func (anything) Admit(_, _ *backend.Region) error     { return nil }
+func (anything) Remappable(*backend.Region) bool      { return false }
+func (anything) Remapped() func(*backend.Region) bool { return nil }
 func (anything) SameMemory(_, _ *backend.Region) bool { return true }
 
 // start begins a new run at a place.

@@ -1,9 +1,10 @@
 package relay
 
 import (
+	"context"
+
 	"github.com/ferryxfer/ferry/backend"
 	"github.com/ferryxfer/ferry/backend/internal/share"
-	"github.com/ferryxfer/ferry/internal/gpu"
 	"github.com/ferryxfer/ferry/internal/resources"
 	"github.com/ferryxfer/ferry/internal/sched"
 	"github.com/ferryxfer/ferry/memreg"
@@ -44,15 +45,27 @@ func (p *packer) move(op xfer.Op, regions []*backend.Region, segs []backend.Segm
 	if len(regions) > n {
 		p.narrow()
 	}
-	if err := gpu.Needs(plan, p.reach); err != nil {
-		return xfer.Errorf(xfer.ErrFault, "%w", err)
+	gpus := p.host.GPUs
+	if gpus.Check(plan) != nil {
+		err := gpus.Needs(plan, p.reach)
+		if err == nil {
+			err = gpus.Lock(context.Background(), plan, true)
+		}
+		if err != nil {
+			return xfer.Errorf(xfer.ErrFault, "%w", err)
+		}
 	}
-	return p.host.GPUs.Run(&p.call, plan)
+	if kind == memreg.VRAM {
+		if err := gpus.CheckMapped(plan.Local[segs[0].L], segs[0].Local); err != nil {
+			return err
+		}
+	}
+	return gpus.Run(&p.call, plan)
 }
 
 func (p *packer) reach(r *backend.Region, _ bool, ordinal int) error {
 	if r.Kind == memreg.VRAM {
-		return nil // it has been in reach of its own GPU since it was made
+		return nil // it is in reach of its own GPU, and Lock fails for any other
 	}
 	return p.host.GPUs.ReachHost(r, ordinal)
 }

@@ -3,7 +3,10 @@
 //
 // It is as strict as the real one where ferry could go wrong. A kernel that
 // touches memory out of its GPU's reach kills the context, an IPC handle opens
-// only in another process, and a copy engine cannot cross allocations.
+// only in a process with another PID, and a copy engine cannot cross allocations.
+// A stream that is held for something that CUDA does not know of, or an event on a
+// stream that is being captured, kills the context too. Each GPU has a default
+// stream of its own, and has a context from the first call that names it.
 package cudafake
 
 import (
@@ -31,6 +34,10 @@ type Driver struct {
 	Launches, Copies, PeerCopies, Multicasts atomic.Int64
 	// BreakMulticast makes stores through a multicast pointer miss one GPU.
 	BreakMulticast atomic.Bool
+	// BreakPeerAccess makes one GPU's copies to and from another do nothing, without an error.
+	BreakPeerAccess atomic.Bool
+	// PinnedBytes is how much of the application's memory has been page-locked so far.
+	PinnedBytes atomic.Uint64
 	// These are how many of the next calls fail: to page-lock the application's
 	// memory, to export GPU memory, and to map that of another process.
 	FailPins, FailExports, FailImports atomic.Int64
@@ -42,16 +49,17 @@ type Driver struct {
 	visible []int // GPU numbers, by ordinal
 	devices []cuda.Device
 
-	mu            sync.RWMutex
-	table         region.Table // device memory as VRAM and pinned host memory as DRAM, both on device 0
-	memory        map[*region.Region]*memory
-	reserved      map[uint64][]byte
-	peers         map[[2]int]bool
-	lastID        uint64
-	streams       map[uintptr]*stream
-	events        map[cuda.Event]*atomic.Bool
-	defaultStream stream
-	fault         atomic.Pointer[error]
+	mu             sync.RWMutex
+	table          region.Table // device memory as VRAM and pinned host memory as DRAM, both on device 0
+	memory         map[*region.Region]*memory
+	reserved       map[uint64][]byte
+	peers          map[[2]int]bool
+	lastID         uint64
+	streams        map[uintptr]*stream
+	events         map[cuda.Event]*atomic.Bool
+	defaultStreams []stream
+	contexts       atomic.Uint64 // a bit for each ordinal
+	fault          atomic.Pointer[error]
 }
 
 // memory is an allocation, a chunk, an IPC mapping or a pinned range.
@@ -74,7 +82,7 @@ func New(visible ...int) *Driver {
 		devices = append(devices, cuda.Device{UUID: UUID(gpu), Name: "Fake GPU", SMs: 132, Multicast: gpu != PCIeGPU && gpu != IsolatedGPU})
 	}
 	return &Driver{
-		visible: visible, devices: devices,
+		visible: visible, devices: devices, defaultStreams: make([]stream, len(visible)),
 		memory: map[*region.Region]*memory{}, reserved: map[uint64][]byte{}, peers: map[[2]int]bool{},
 		streams: map[uintptr]*stream{}, events: map[cuda.Event]*atomic.Bool{},
 	}
@@ -85,6 +93,11 @@ func UUID(gpu int) string { return fmt.Sprintf("GPU-fake-%d", gpu) }
 
 // Devices implements cuda.Driver.
 func (d *Driver) Devices() []cuda.Device { return d.devices }
+
+// Active implements cuda.Driver.
+func (d *Driver) Active(dev int) bool { return d.contexts.Load()>>dev&1 != 0 }
+
+func (d *Driver) use(dev int) { d.contexts.Or(1 << dev) }
 
 func canAccess(a, b int) bool { return a == b || a != IsolatedGPU && b != IsolatedGPU }
 
@@ -107,6 +120,8 @@ func (d *Driver) EnablePeerAccess(dev, peer int) error {
 	if !canAccess(d.visible[dev], d.visible[peer]) {
 		return fmt.Errorf("GPU %d has %w to GPU %d", dev, cuda.ErrNoPeerAccess, peer)
 	}
+	d.use(dev)
+	d.use(peer)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.peers[[2]int{dev, peer}] = true

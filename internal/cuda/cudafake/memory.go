@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -29,6 +28,7 @@ func kindOf(m *memory) memreg.Kind {
 }
 
 func (d *Driver) add(m *memory) {
+	d.use(m.Device)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.lastID++
@@ -113,17 +113,21 @@ func (d *Driver) Reserve(_ int, n uint64) (uint64, error) {
 	return hostmem.Addr(b), nil
 }
 
-// Unreserve implements cuda.Driver.
-func (d *Driver) Unreserve(_ int, addr, _ uint64, chunks []uint64) (err error) {
-	at := addr
+// Unmap implements cuda.Driver.
+func (d *Driver) Unmap(_ int, addr uint64, chunks []uint64) (err error) {
 	for _, n := range chunks {
-		err, at = errors.Join(err, d.remove(at)), at+n
+		err, addr = errors.Join(err, d.remove(addr)), addr+n
 	}
+	return err
+}
+
+// Unreserve implements cuda.Driver.
+func (d *Driver) Unreserve(_ int, addr, _ uint64) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	hostmem.Unmap(d.reserved[addr])
 	delete(d.reserved, addr)
-	return err
+	return nil
 }
 
 // place reserves addresses for one piece of memory.
@@ -133,7 +137,7 @@ func (d *Driver) place(n uint64, f func(addr uint64) error) (uint64, error) {
 		return 0, err
 	}
 	if err := f(addr); err != nil {
-		return 0, errors.Join(err, d.Unreserve(0, addr, n, nil))
+		return 0, errors.Join(err, d.Unreserve(0, addr, n))
 	}
 	return addr, nil
 }
@@ -144,7 +148,9 @@ func (d *Driver) Alloc(dev int, n uint64) (uint64, error) {
 }
 
 // Free implements cuda.Driver.
-func (d *Driver) Free(dev int, addr uint64) error { return d.Unreserve(dev, addr, 0, []uint64{0}) }
+func (d *Driver) Free(dev int, addr uint64) error {
+	return errors.Join(d.remove(addr), d.Unreserve(dev, addr, 0))
+}
 
 // Available implements cuda.Driver.
 func (*Driver) Available(int) (uint64, error) { return 1 << 30, nil }
@@ -157,6 +163,12 @@ func (d *Driver) Allocation(addr uint64) (cuda.Allocation, error) {
 		return m.Allocation, nil
 	}
 	return cuda.Allocation{}, nil
+}
+
+// Identity implements cuda.Driver.
+func (d *Driver) Identity(addr uint64) uint64 {
+	a, _ := d.Allocation(addr)
+	return a.ID
 }
 
 // HostAlloc implements cuda.Driver.
@@ -179,6 +191,7 @@ func (d *Driver) HostRegister(dev int, addr, n uint64) error {
 	if err := injected(&d.FailPins); err != nil {
 		return err
 	}
+	d.PinnedBytes.Add(n)
 	return d.pin(dev, addr, n)
 }
 
@@ -218,14 +231,15 @@ func (d *Driver) IpcExport(_ int, base uint64) (h cuda.IpcHandle, err error) {
 	defer d.mu.RUnlock()
 	self, err := os.Readlink("/proc/self") // our PID as that mount numbers it
 	binary.LittleEndian.PutUint64(h[:], m.Size)
-	copy(h[8:], fmt.Sprintf("/proc/%s/fd/%d", self, m.file.Fd()))
+	binary.LittleEndian.PutUint32(h[8:], uint32(os.Getpid()))
+	copy(h[12:], fmt.Sprintf("/proc/%s/fd/%d", self, m.file.Fd()))
 	return h, err
 }
 
 // IpcOpen implements cuda.Driver.
 func (d *Driver) IpcOpen(dev int, h cuda.IpcHandle) (uint64, error) {
-	n, path := binary.LittleEndian.Uint64(h[:]), unix.ByteSliceToString(h[8:])
-	if self, _ := os.Readlink("/proc/self"); strings.HasPrefix(path, "/proc/"+self+"/") {
+	n, path := binary.LittleEndian.Uint64(h[:]), unix.ByteSliceToString(h[12:])
+	if int(binary.LittleEndian.Uint32(h[8:])) == os.Getpid() { // even if that was in another PID namespace
 		return 0, errors.New("cuIpcOpenMemHandle: CUDA_ERROR_INVALID_CONTEXT (201)")
 	}
 	return d.place(n, func(addr uint64) error { return d.open(dev, addr, n, cuda.Plain, path) })
@@ -300,7 +314,7 @@ func (d *Driver) move(dev int, p cuda.Piece, engine bool) error {
 	defer d.mu.RUnlock()
 	for p.Len > 0 {
 		var hosts [2]uint64
-		n := p.Len
+		n, lost := p.Len, false
 		for i, addr := range [2]uint64{p.Dst, p.Src} {
 			m, host, left, err := d.resolve(dev, addr)
 			if err != nil {
@@ -309,8 +323,11 @@ func (d *Driver) move(dev int, p cuda.Piece, engine bool) error {
 				return fmt.Errorf("a copy engine cannot cross the end of an allocation: %w", errInvalid)
 			}
 			hosts[i], n = host, min(n, left)
+			lost = lost || m.Type != cuda.Pinned && m.gpu != d.visible[dev] && d.BreakPeerAccess.Load()
 		}
-		hostmem.Copy(hosts[0], hosts[1], n)
+		if !lost {
+			hostmem.Copy(hosts[0], hosts[1], n)
+		}
 		p = cuda.Piece{Src: p.Src + n, Dst: p.Dst + n, Len: p.Len - n}
 	}
 	return nil

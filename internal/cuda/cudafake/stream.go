@@ -14,16 +14,18 @@ import (
 
 // stream runs its work in order, on a goroutine that lives while there is some.
 type stream struct {
-	mu    sync.Mutex
-	queue []func() error
-	busy  sync.WaitGroup
+	mu        sync.Mutex
+	queue     []func() error
+	busy      sync.WaitGroup
+	capturing atomic.Bool
 }
 
 var errHandle = errors.New("CUDA_ERROR_INVALID_HANDLE (400)")
 
 func (d *Driver) stream(s cuda.Stream) *stream {
-	if s.Handle == 0 {
-		return &d.defaultStream
+	if s.IsDefault() {
+		d.use(s.Device)
+		return &d.defaultStreams[s.Device]
 	}
 	d.mu.RLock()
 	defer d.mu.RUnlock()
@@ -34,8 +36,12 @@ func (d *Driver) enqueue(handle cuda.Stream, work func() error) error {
 	s := d.stream(handle)
 	if s == nil {
 		return errHandle
-	} else if err := d.Fault(); err != nil {
+	}
+	if err := d.Fault(); err != nil {
 		return err
+	} else if s.capturing.Load() {
+		d.Kill(errors.New("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED (901)"))
+		return d.Fault()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -68,6 +74,7 @@ func word(addr uint64) *atomic.Uint32 { return (*atomic.Uint32)(hostmem.Pointer(
 
 // NewStream implements cuda.Driver.
 func (d *Driver) NewStream(dev int) (cuda.Stream, error) {
+	d.use(dev)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.lastID++
@@ -164,12 +171,42 @@ func (d *Driver) DestroyEvent(e cuda.Event) error {
 	return nil
 }
 
-// Hold implements cuda.Driver.
-func (d *Driver) Hold(s cuda.Stream, flag uint64, seq uint32) error {
+// Follow implements cuda.Driver.
+func (d *Driver) Follow(s cuda.Stream, e cuda.Event) error {
+	d.mu.RLock()
+	fired := d.events[e]
+	d.mu.RUnlock()
+	if fired == nil {
+		return errHandle
+	}
+	return d.Busy(s, fired.Load)
+}
+
+// Hold implements cuda.Driver. On a real GPU it would deadlock only some programs.
+func (d *Driver) Hold(cuda.Stream, uint64, uint32) error {
+	d.Kill(errors.New("a stream was held for work that CUDA has not been given"))
+	return d.Fault()
+}
+
+// Busy stands for a long kernel of the application's, which runs until done reports true.
+func (d *Driver) Busy(s cuda.Stream, done func() bool) error {
 	return d.enqueue(s, func() error {
-		for int32(word(flag).Load()-seq) < 0 {
+		for !done() && d.Fault() == nil {
 			time.Sleep(100 * time.Microsecond)
 		}
 		return nil
 	})
+}
+
+// Capture begins or ends the capture of a stream into a graph.
+func (d *Driver) Capture(s cuda.Stream, on bool) { d.stream(s).capturing.Store(on) }
+
+// CheckNotCapturing implements cuda.Driver.
+func (d *Driver) CheckNotCapturing(handle cuda.Stream) error {
+	if s := d.stream(handle); s == nil {
+		return errHandle
+	} else if s.capturing.Load() {
+		return cuda.ErrCapturing
+	}
+	return nil
 }

@@ -94,5 +94,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) ferry_gather(const Args a
   }
   if (t != 0) return;
   __threadfence_system();
-  if (gridDim.x == 1 || atomicInc(a.arrived, gridDim.x - 1) == gridDim.x - 1) *a.flag = a.seq;
+  if (gridDim.x > 1) {
+    if (atomicInc(a.arrived, gridDim.x - 1) != gridDim.x - 1) return;
+    __threadfence_system(); // orders the flag after the arrivals seen, and so after the other blocks' stores
+  }
+  *a.flag = a.seq;
 }
