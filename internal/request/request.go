@@ -47,6 +47,9 @@ type Request struct {
 	state atomic.Uint32 // an xfer.State; it changes under mu
 	post  atomic.Int64  // how long the latest Post took
 
+	firstPoll atomic.Int64 // when Status first found it in progress, or zero once it has found it ended
+	polledEnd uint64       // the latest posting that Status has found ended; mu guards it
+
 	mu      sync.Mutex
 	plan    *plan.Plan // nil once released
 	shared  bool       // a dry request has used the plan too
@@ -180,9 +183,10 @@ func (r *Request) PeerName() string { return r.peer.Card.Name }
 
 func (r *Request) active() bool { return xfer.State(r.state.Load()) == xfer.InProgress }
 
-// Status returns where the request stands and, if it has failed, why.
+// Status returns where the request stands and, if it has failed, why. It
+// waits only when threads crowd each other with their polls: see pace.
 func (r *Request) Status() (xfer.State, error) {
-	if r.poll(); r.active() {
+	if !r.poll() && !r.pace() {
 		if r.job.Spin() == 0 { // the caller may be polling on a core that the copy needs
 			spin.Yield()
 		}
@@ -193,6 +197,7 @@ func (r *Request) Status() (xfer.State, error) {
 	if r.active() {
 		return xfer.InProgress, nil
 	}
+	r.noteEnd()
 	return xfer.State(r.state.Load()), r.err
 }
 

@@ -16,10 +16,14 @@ const yieldEvery = 3 * time.Microsecond
 
 var (
 	start    = time.Now()
+	cores    = runtime.GOMAXPROCS(0)
 	spinners atomic.Int32
 	// Half of the cores stay free for whatever the spinners are waiting on.
-	maxSpinners = int32(max(1, runtime.GOMAXPROCS(0)/2))
+	maxSpinners = int32(max(1, cores/2))
 )
+
+// Cores is how many threads can run at once. It is GOMAXPROCS at start-up, before libferry raises that.
+func Cores() int { return cores }
 
 // Spare is d on a host with cores to spare for polling while others copy, and otherwise zero.
 func Spare(d time.Duration) time.Duration {
