@@ -81,14 +81,18 @@ func ferry_agent_new(name, settings *C.text) C.ferry_handle {
 
 //export ferry_agent_close
 func ferry_agent_close(h C.ferry_handle) C.int {
-	return withAgent(h, func(a *instance) error {
+	a, err := produce(h, func(_ context.Context, _, a *instance) (*instance, error) {
+		defer flushLogs()
 		err := a.Close()
 		a.stop()
+		return a, err
+	})
+	if a != nil {
 		handles.Lock()
 		defer handles.Unlock()
 		maps.DeleteFunc(handles.objects, func(_ C.ferry_handle, o object) bool { return o.owner == a })
-		return err
-	})
+	}
+	return result(err)
 }
 
 //export ferry_register
@@ -98,7 +102,8 @@ func ferry_register(h C.ferry_handle, kind C.int, descs *C.const_desc, n C.size_
 
 //export ferry_deregister
 func ferry_deregister(h C.ferry_handle, kind C.int, descs *C.const_desc, n C.size_t) C.int {
-	return withAgent(h, func(a *instance) error { return a.DeregisterMem(context.Background(), list(kind, descs, n)) })
+	ranges := copyList(kind, descs, n)
+	return await(h, func(ctx context.Context, a *instance) error { return a.DeregisterMem(ctx, ranges) })
 }
 
 //export ferry_alloc
@@ -115,10 +120,10 @@ func ferry_alloc(h C.ferry_handle, kind C.int, desc *C.ferry_desc, label *C.text
 
 //export ferry_free
 func ferry_free(h C.ferry_handle, addr C.uint64_t) C.int {
-	return withAgent(h, func(a *instance) error {
+	return await(h, func(ctx context.Context, a *instance) error {
 		found, _ := a.buffers.Load(addr)
 		b, _ := found.(*agent.Buffer)
-		err := a.Free(context.Background(), b)
+		err := a.Free(ctx, b)
 		if err == nil {
 			a.buffers.CompareAndDelete(addr, b)
 		}
@@ -152,7 +157,8 @@ func ferry_load_metadata(h C.ferry_handle, blob C.data, n C.size_t, out *C.ferry
 
 //export ferry_invalidate_metadata
 func ferry_invalidate_metadata(h C.ferry_handle, peer *C.text) C.int {
-	return withAgent(h, func(a *instance) error { return a.InvalidateRemoteMD(goString(peer)) })
+	name := goString(peer)
+	return await(h, func(_ context.Context, a *instance) error { return a.InvalidateRemoteMD(name) })
 }
 
 //export ferry_check_metadata
@@ -172,10 +178,12 @@ func ferry_remote_list(h C.ferry_handle, peer, label *C.text, out *C.ferry_bytes
 
 //export ferry_connect
 func ferry_connect(h C.ferry_handle, peer *C.text) C.int {
-	return withAgent(h, func(a *instance) error { return a.MakeConnection(context.Background(), goString(peer)) })
+	name := goString(peer)
+	return await(h, func(ctx context.Context, a *instance) error { return a.MakeConnection(ctx, name) })
 }
 
 //export ferry_fence
 func ferry_fence(h C.ferry_handle, peer *C.text) C.int {
-	return withAgent(h, func(a *instance) error { return a.FencePeer(context.Background(), goString(peer)) })
+	name := goString(peer)
+	return await(h, func(ctx context.Context, a *instance) error { return a.FencePeer(ctx, name) })
 }

@@ -85,24 +85,24 @@ func serveMetrics(addr string) error {
 
 //export ferry_send_metadata
 func ferry_send_metadata(h C.ferry_handle, addr *C.text) C.int {
-	return withAgent(h, func(a *instance) error { return a.SendLocalMD(context.Background(), goString(addr)) })
+	at := goString(addr)
+	return await(h, func(ctx context.Context, a *instance) error { return a.SendLocalMD(ctx, at) })
 }
 
 //export ferry_send_partial_metadata
 func ferry_send_partial_metadata(h C.ferry_handle, kind C.int, descs *C.const_desc, n C.size_t, addr, label *C.text) C.int {
-	return withAgent(h, func(a *instance) error {
-		return a.SendLocalPartialMD(context.Background(), list(kind, descs, n), goString(addr), goString(label))
-	})
+	ranges, at, part := copyList(kind, descs, n), goString(addr), goString(label)
+	return await(h, func(ctx context.Context, a *instance) error { return a.SendLocalPartialMD(ctx, ranges, at, part) })
 }
 
 //export ferry_fetch_metadata
 func ferry_fetch_metadata(h C.ferry_handle, peer, addr, label *C.text) C.int {
-	return withAgent(h, func(a *instance) error {
-		return a.FetchRemoteMD(context.Background(), goString(peer), goString(addr), goString(label))
-	})
+	name, at, part := goString(peer), goString(addr), goString(label)
+	return await(h, func(ctx context.Context, a *instance) error { return a.FetchRemoteMD(ctx, name, at, part) })
 }
 
 //export ferry_withdraw_metadata
 func ferry_withdraw_metadata(h C.ferry_handle, addr *C.text) C.int {
-	return withAgent(h, func(a *instance) error { return a.InvalidateLocalMD(context.Background(), goString(addr)) })
+	at := goString(addr)
+	return await(h, func(ctx context.Context, a *instance) error { return a.InvalidateLocalMD(ctx, at) })
 }

@@ -46,7 +46,7 @@ enum {
 const char *ferry_error(void);
 int ferry_error_is(int code);
 
-// An agent, a prepared list or a request; or, if negative, an error. Numbers are never reused.
+// An agent, a prepared list, a request or a call; or, if negative, an error. Numbers are never reused.
 typedef int64_t ferry_handle;
 
 // Memory that a call returns. A NUL follows the bytes. Free data with free().
@@ -55,6 +55,36 @@ typedef struct { char *data; size_t len; } ferry_bytes;
 typedef struct { uint64_t addr, len; int64_t device; } ferry_desc;
 // Count blocks of len bytes, each stride bytes after the one before.
 typedef struct { uint64_t addr, len; int64_t device; uint64_t stride, count; } ferry_run;
+
+// Logs. They are for the whole process. By default, warnings and errors go to stderr,
+// and are dropped if it is broken. Up to 1024 lines wait their turn; any more are
+// counted and dropped. Closing an agent waits up to 0.5 s for those that wait.
+
+enum { FERRY_LOG_DEBUG = 10, FERRY_LOG_INFO = 20, FERRY_LOG_WARNING = 30, FERRY_LOG_ERROR = 40 };
+typedef void (*ferry_log_callback)(uintptr_t arg, int level, const char *line);
+
+// Sends lines of that level and above to a callback, or with NULL to stderr. The callback
+// gets one line at a time, on a thread of ferry's, and may call any function but this one.
+// Once this returns, the callback before it is no longer running.
+void ferry_set_log(int level, ferry_log_callback callback, uintptr_t arg);
+// For a runtime that cannot be called from a foreign thread: keeps such lines for ferry_next_log.
+void ferry_queue_logs(int level);
+// Waits for a line, and returns its level. One thread calls it, again as soon as it has dealt with a line.
+int ferry_next_log(ferry_bytes *line);
+
+// Calls give a deadline to a function that may wait for a peer, and a way to stop it.
+// Those functions are ferry_agent_close, _deregister, _free, _invalidate_metadata,
+// _connect, _fence, _cancel, _get_path, _estimate, _notify, and the four of discovery.
+//
+// Pass a call to one of them in place of its target, which is an agent or a request. The
+// function then starts in the background, and returns FERRY_ERR_ACTIVE until it has ended:
+// use ferry_wait on the call, and repeat the function for its result. Then release the call.
+//
+// A deadline or a stop makes the function fail, as a context's end does in Go. Closing,
+// cancelling, invalidating and ferry_get_path run on regardless, as does a ferry_notify with no deadline.
+
+ferry_handle ferry_call_new(ferry_handle target, double seconds); // negative: the agent's own timeout
+int ferry_call_stop(ferry_handle call);                           // releasing it does so too
 
 // Agents. Settings is NULL, or a JSON object with fields of Go's agent.Config,
 // such as {"Backends": ["tcp"], "Timeout": "30s"}.
@@ -104,7 +134,7 @@ ferry_handle ferry_create_request(ferry_handle agent, int op, int local_kind, co
 
 enum { FERRY_WITH_NOTIF = 1, FERRY_WITH_TIMEOUT = 2, FERRY_WITH_STRICT = 4, FERRY_WITH_STREAM = 8, FERRY_WITH_EVENT = 16 };
 
-// Changes to a request, for this posting and later ones.
+// Changes to a request, for this posting and later ones. An event is for this posting alone, and must outlive it.
 typedef struct {
   uint64_t with; // which of them apply
   const void *notif;
@@ -119,9 +149,14 @@ int ferry_status(ferry_handle request);
 int ferry_wait(ferry_handle request, double seconds); // negative: until it ends
 
 int ferry_cancel(ferry_handle request);
+// Blocks until the GPU has been given the request's copies, or the request has ended.
 int ferry_stream_wait(ferry_handle request, uintptr_t stream);
-// Frees a list or a request, which it first cancels.
+// Returns FERRY_IN_PROGRESS, with the stream not ordered, if that takes longer.
+int ferry_stream_wait_for(ferry_handle request, uintptr_t stream, double seconds);
+// Frees a list, a call or a request, which it first cancels.
 int ferry_release(ferry_handle handle);
+// Returns FERRY_IN_PROGRESS, and does nothing, where ferry_release would cancel.
+int ferry_try_release(ferry_handle handle);
 // Frees the handle alone: a request in progress runs to its end. It never blocks.
 void ferry_forget(ferry_handle handle);
 
@@ -136,6 +171,8 @@ int64_t ferry_estimate(ferry_handle request);
 // Notifications and events
 
 int ferry_notify(ferry_handle agent, const char *peer, const void *msg, size_t len);
+// Returns FERRY_IN_PROGRESS, and sends nothing, where ferry_notify would wait.
+int ferry_try_notify(ferry_handle agent, const char *peer, const void *msg, size_t len);
 
 typedef struct { const char *from, *msg; size_t len; } ferry_notif;
 // Returns the number of notifications, having waited up to that long for the

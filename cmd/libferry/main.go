@@ -8,6 +8,7 @@ import "C"
 import (
 	"context"
 	"encoding/json"
+	"slices"
 	"sync"
 	"time"
 	"unsafe"
@@ -18,7 +19,7 @@ import (
 
 func main() {}
 
-// object is what a handle stands for: an agent, or a list or a request of one.
+// object is what a handle stands for: an agent, a list or a request of one, or a call.
 type object struct {
 	owner *instance
 	value any
@@ -80,6 +81,13 @@ func small(v C.int) uint8 { return uint8(min(uint32(v), 255)) }
 
 func list(kind C.int, descs *C.const_desc, n C.size_t) memreg.List {
 	return memreg.List{Kind: memreg.Kind(small(kind)), Descs: view[memreg.Desc](descs, n)}
+}
+
+// copyList is list for a function that may outlast its caller's array.
+func copyList(kind C.int, descs *C.const_desc, n C.size_t) memreg.List {
+	l := list(kind, descs, n)
+	l.Descs = slices.Clone(l.Descs)
+	return l
 }
 
 func give(out *C.ferry_bytes, b []byte, err error) error {

@@ -4,9 +4,11 @@ package main
 import "C"
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
+	"time"
 	"unsafe"
 
 	"github.com/ferryxfer/ferry/xfer"
@@ -14,7 +16,36 @@ import (
 
 //export ferry_notify
 func ferry_notify(h C.ferry_handle, peer *C.text, msg C.data, n C.size_t) C.int {
-	return withAgent(h, func(a *instance) error { return a.GenNotif(goString(peer), bytesAt(msg, n)) })
+	name, text := goString(peer), bytes.Clone(bytesAt(msg, n))
+	return await(h, func(ctx context.Context, a *instance) error { return a.notify(ctx, name, text) })
+}
+
+// notify is GenNotif, except that it has sent nothing if ctx's deadline ends the wait.
+func (a *instance) notify(ctx context.Context, peer string, msg []byte) error {
+	if _, limited := ctx.Deadline(); !limited {
+		return a.GenNotif(peer, msg)
+	}
+	for {
+		if sent, err := a.TryGenNotif(peer, msg); sent || err != nil {
+			return err
+		}
+		if time.Sleep(time.Millisecond); ctx.Err() != nil {
+			return &xfer.Error{Op: "notify", Peer: peer, Err: xfer.Errorf(xfer.ErrTimeout, "%w", xfer.ErrBacklog)}
+		}
+	}
+}
+
+//export ferry_try_notify
+func ferry_try_notify(h C.ferry_handle, peer *C.text, msg C.data, n C.size_t) C.int {
+	sent := false
+	code := withAgent(h, func(a *instance) (err error) {
+		sent, err = a.TryGenNotif(goString(peer), bytesAt(msg, n))
+		return err
+	})
+	if code == C.FERRY_OK && !sent {
+		return C.FERRY_IN_PROGRESS
+	}
+	return code
 }
 
 //export ferry_get_notifs

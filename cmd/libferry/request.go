@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	"github.com/ferryxfer/ferry/agent"
 	"github.com/ferryxfer/ferry/memreg"
@@ -101,31 +102,60 @@ func ferry_status(h C.ferry_handle) C.int { return progress(h, nil) }
 
 //export ferry_wait
 func ferry_wait(h C.ferry_handle, seconds C.double) C.int {
-	return progress(h, func(_ *instance, r *agent.Request) error {
-		ctx, cancel := within(seconds)
-		defer cancel()
-		if err := r.Wait(ctx); !errors.Is(err, xfer.ErrActive) {
-			return err
-		}
-		return nil
-	})
+	ctx, cancel := within(seconds)
+	defer cancel()
+	if _, r, err := find[*agent.Request](h); err == nil {
+		return waited(r.Wait(ctx))
+	}
+	_, c, err := find[*call](h)
+	if err != nil {
+		return result(err)
+	}
+	return c.wait(ctx)
+}
+
+// waited is result for a wait that may end before its request does.
+func waited(err error) C.int {
+	if errors.Is(err, xfer.ErrActive) {
+		return C.FERRY_IN_PROGRESS
+	}
+	return result(err)
 }
 
 //export ferry_cancel
-func ferry_cancel(h C.ferry_handle) C.int { return with(h, (*instance).CancelXferReq) }
+func ferry_cancel(h C.ferry_handle) C.int {
+	_, err := produce(h, func(_ context.Context, a *instance, r *agent.Request) (struct{}, error) {
+		return struct{}{}, a.CancelXferReq(r)
+	})
+	return result(err)
+}
 
 //export ferry_stream_wait
 func ferry_stream_wait(h C.ferry_handle, stream C.uintptr_t) C.int {
-	return with(h, func(a *instance, r *agent.Request) error { return a.StreamWaitXferReq(r, uintptr(stream)) })
+	return ferry_stream_wait_for(h, stream, -1)
 }
 
-// take removes the handle of a list or a request.
+//export ferry_stream_wait_for
+func ferry_stream_wait_for(h C.ferry_handle, stream C.uintptr_t, seconds C.double) C.int {
+	_, r, err := find[*agent.Request](h)
+	if err != nil {
+		return result(err)
+	}
+	ctx, cancel := within(seconds)
+	defer cancel()
+	return waited(r.StreamWait(ctx, uintptr(stream)))
+}
+
+// take removes the handle of a list, a request or a call.
 func take(h C.ferry_handle) (o object, ok bool) {
 	handles.Lock()
 	defer handles.Unlock()
 	o = handles.objects[h]
 	if ok = o.value != nil && o.value != o.owner; ok {
 		delete(handles.objects, h)
+	}
+	if c, isCall := o.value.(*call); isCall {
+		c.cancel()
 	}
 	return o, ok
 }
@@ -139,6 +169,16 @@ func ferry_release(h C.ferry_handle) C.int {
 		return result(o.owner.ReleaseXferReq(r))
 	}
 	return C.FERRY_OK
+}
+
+//export ferry_try_release
+func ferry_try_release(h C.ferry_handle) C.int {
+	if a, r, err := find[*agent.Request](h); err == nil {
+		if state, _ := a.GetXferStatus(r); state == xfer.InProgress {
+			return C.FERRY_IN_PROGRESS
+		}
+	}
+	return ferry_release(h)
 }
 
 //export ferry_forget
@@ -164,15 +204,17 @@ func ferry_get_telemetry(h C.ferry_handle, out *C.ferry_telemetry) C.int {
 
 //export ferry_get_path
 func ferry_get_path(h C.ferry_handle, out *C.ferry_bytes) C.int {
-	return with(h, func(_ *instance, r *agent.Request) error { return giveJSON(out, r.Path()) })
+	path, err := produce(h, func(_ context.Context, _ *instance, r *agent.Request) (xfer.Path, error) { return r.Path(), nil })
+	if err == nil {
+		err = giveJSON(out, path)
+	}
+	return result(err)
 }
 
 //export ferry_estimate
-func ferry_estimate(h C.ferry_handle) (ns C.int64_t) {
-	code := with(h, func(a *instance, r *agent.Request) error {
-		d, err := a.EstimateXferCost(context.Background(), r)
-		ns = C.int64_t(d)
-		return err
+func ferry_estimate(h C.ferry_handle) C.int64_t {
+	cost, err := produce(h, func(ctx context.Context, a *instance, r *agent.Request) (time.Duration, error) {
+		return a.EstimateXferCost(ctx, r)
 	})
-	return cmp.Or(C.int64_t(code), ns)
+	return cmp.Or(C.int64_t(result(err)), C.int64_t(cost))
 }

@@ -13,3 +13,6 @@ extern char **environ;
 
 // Sets the calling thread's error. Bit i of codes stands for the result -i.
 void ferry_set_error(const char *message, size_t len, uint32_t codes);
+
+// Go cannot call a function pointer itself.
+void ferry_call_back(ferry_log_callback callback, uintptr_t arg, int level, const char *line);

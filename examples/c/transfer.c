@@ -11,7 +11,13 @@ static int64_t must(int64_t result) {
   return result;
 }
 
+static void log_line(uintptr_t file, int level, const char *line) {
+  fprintf((FILE *)file, "%s: %s\n", level >= FERRY_LOG_ERROR ? "error" : "warning", line);
+}
+
 int main(void) {
+  ferry_set_log(FERRY_LOG_WARNING, log_line, (uintptr_t)stderr);
+
   // The two agents would usually be in two processes.
   const char *settings = "{\"Listen\": \"127.0.0.1:0\"}";
   ferry_handle prefill = must(ferry_agent_new("prefill", settings)), decode = must(ferry_agent_new("decode", settings));
@@ -28,6 +34,12 @@ int main(void) {
   must(ferry_get_metadata(prefill, &blob));
   must(ferry_load_metadata(decode, blob.data, blob.len, &peer));
   int kind = must(ferry_remote_list(decode, peer.data, "kv", &regions));
+
+  // Any function that may wait can be given a deadline, by passing a call in place of its agent.
+  ferry_handle call = must(ferry_call_new(decode, 5.0));
+  if (ferry_connect(call, peer.data) == FERRY_ERR_ACTIVE) ferry_wait(call, -1);
+  must(ferry_connect(call, peer.data));
+  must(ferry_release(call));
 
   // Each side is three blocks of four bytes.
   ferry_run local_run = {ours.addr, 4, 0, 4, 3}, remote_run = {((ferry_desc *)regions.data)->addr, 4, 0, 4, 3};
