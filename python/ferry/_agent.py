@@ -2,29 +2,28 @@
 
 import ctypes
 import json
-import math
+import logging
 import pickle
 import struct
 import sys
 import threading
-import time
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from . import _descs
+from . import _descs, _log
+from ._calls import blocking, slices
 from ._config import DEFAULT_COMM_PORT, nixl_agent_config
 from ._descs import OPERATIONS, choose, indices, nixlRegDList, nixlXferDList
-from ._errors import FerryTimeoutError, NoSuchBackend, nixlNotSupportedError
-from ._handles import Event, Path, logger, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
-from ._lib import check, encode, failure, fetch, lib, name
+from ._errors import FerryError, FerryHeldError, FerryTimeoutError, NoSuchBackend, nixlNotSupportedError
+from ._handles import Event, Path, nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry, reap_orphans
+from ._lib import check, encode, failure, fetch, lib, name, take_bytes
+from ._lifetime import Lifetime
 
 Name = str | bytes
 Backends = Sequence[str]
 Notifs = dict[str, list[bytes]]
-_Kept = dict[tuple[int, bytes], list[object]]
 
 _BACKEND = "UCX"
 _STATES = ("DONE", "PROC")
@@ -33,24 +32,6 @@ _TELEMETRY = struct.Struct("6q")
 _NOTIF = struct.Struct("PPN")
 # What the quick way raises for an argument that has to be converted, or is wrong.
 _UNUSUAL = (AttributeError, BufferError, KeyError, OverflowError, TypeError, ValueError)
-
-# Tensors that a stopped peer could still write to when their agent closed.
-_abandoned: list[_Kept] = []
-
-
-def _close(handle: int, kept: _Kept) -> None:
-    if code := lib.agent_close(handle):
-        _abandoned.append(kept.copy())
-        logger.warning("%s", failure(code))
-    kept.clear()
-
-
-def _slices(timeout: float | None) -> Iterator[float]:
-    """Cuts a wait short enough for Ctrl-C."""
-    end = time.monotonic() + (math.inf if timeout is None else timeout)
-    while (left := end - time.monotonic()) > 0.05:
-        yield 0.05
-    yield max(left, 0)
 
 
 def _cuda(value: Any, attribute: str, argument: str) -> int:
@@ -87,15 +68,19 @@ class nixl_agent:
     """One end of ferry's transfers, with NIXL's interface. Every method is safe from any thread.
 
     The backend "UCX" means the best path, so the arguments that name backends change nothing.
+
+    A method that may wait obeys Ctrl-C, and takes a timeout in seconds. Without one, the agent's own applies.
     """
 
     def __init__(self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False):
         if not agent_name:
             raise ValueError("agent_name must not be empty")
         config = nixl_conf or nixl_agent_config()
+        _log.start()
         self._id = check(lib.agent_new(name(agent_name, "agent_name"), config._settings()))
-        self._kept: _Kept = {}
-        self._finalizer = weakref.finalize(self, _close, self._id, self._kept)
+        self._life = Lifetime(self, self._id)
+        self._kept = self._life.kept
+        self._reported: set[int] = set()
         self._lock = threading.RLock()
         self.name = agent_name
         self.notifs: Notifs = {}
@@ -105,11 +90,49 @@ class nixl_agent:
             try:
                 self.create_backend(backend)
             except NoSuchBackend as error:
-                logger.warning("%s", error)
+                _log.log(logging.WARNING, str(error))
 
-    def close(self) -> None:
-        """Ends the agent now, rather than when it is collected or the interpreter exits."""
-        self._finalizer()
+    def close(self, timeout: float | None = None) -> None:
+        """Ends the agent now, rather than when it is collected or the interpreter exits.
+
+        After a timeout or Ctrl-C it goes on closing, and its memory is still in use: call again.
+        """
+        self._life.requested = True
+        self._life.close(timeout)
+        reap_orphans()
+
+    def _clean_up(
+        self,
+        function: Callable[..., int],
+        handle: int,
+        *args: object,
+        timeout: float | None,
+        on_success: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Is blocking, for a function whose work is done by closing the agent as well."""
+        try:
+            blocking(function, handle, *args, timeout=timeout, on_success=on_success)
+        except FerryError:
+            if not self._life.closing:
+                raise
+            self._life.wait(timeout)
+            if self._life.held and self._life.requested and function in (lib.deregister, lib.fence):
+                raise FerryHeldError(self._life.held) from None
+
+    def _raise(self, code: int, level: int) -> None:
+        """Only logs the error if the agent was closed, by the collector or the exit, before its owner's __del__."""
+        error = failure(code)
+        if not self._life.closing or self._life.requested:
+            raise error
+        _log.log(level, f"the agent closed before this call: {error}")
+
+    def _failed(self, request: int, code: int, level: int = logging.DEBUG) -> str:
+        """Raises as _raise does, and also the second time, so that a loop that polls for "DONE" ends."""
+        if request in self._reported:
+            raise failure(code)
+        self._raise(code, level)
+        self._reported.add(request)
+        return "ERR"
 
     def __enter__(self) -> "nixl_agent":
         return self
@@ -161,10 +184,15 @@ class nixl_agent:
                 self._kept.setdefault(_descs.describe(tensor, "reg_list"), []).append(tensor.untyped_storage())
         return descs
 
-    def deregister_memory(self, dereg_list: Any, backends: Backends = ()) -> None:
-        """Returns once nothing can touch the memory, or raises FerryHeldError naming who still can."""
+    def deregister_memory(self, dereg_list: Any, backends: Backends = (), *, timeout: float | None = None) -> None:
+        """Returns once nothing can touch the memory, or raises FerryHeldError naming who still can.
+
+        After that error or Ctrl-C, keep the memory and call again. Tensors stay alive meanwhile.
+        """
         descs = nixlRegDList._of(dereg_list, None, "dereg_list")
-        check(lib.deregister(self._id, *descs._array()))
+        self._clean_up(lib.deregister, self._id, *descs._array(), timeout=timeout, on_success=lambda: self._drop(descs))
+
+    def _drop(self, descs: nixlRegDList) -> None:
         descs._tensors = ()
         with self._lock:
             for key in descs._keys() if self._kept else ():
@@ -186,20 +214,26 @@ class nixl_agent:
         metadata = encode(metadata, "metadata")
         return fetch(lib.load_metadata, self._id, metadata)
 
-    def remove_remote_agent(self, agent: Name) -> bool:
+    def remove_remote_agent(self, agent: Name, *, timeout: float | None = None) -> bool:
         """Returns whether there was such a peer. Its transfers in progress fail."""
-        return not lib.invalidate_metadata(self._id, name(agent, "agent"))
+        try:
+            blocking(lib.invalidate_metadata, self._id, name(agent, "agent"), timeout=timeout)
+        except FerryTimeoutError:
+            raise
+        except FerryError:
+            return False
+        return True
 
     def check_remote_metadata(self, agent: Name, descs: nixlXferDList | None = None) -> bool:
         array = (0, None, 0) if descs is None else nixlXferDList._of(descs, None, "descs")._array()
         return not lib.check_metadata(self._id, name(agent, "agent"), *array)
 
-    def make_connection(self, remote_agent: Name, backends: Backends = ()) -> None:
-        check(lib.connect(self._id, name(remote_agent, "remote_agent")))
+    def make_connection(self, remote_agent: Name, backends: Backends = (), *, timeout: float | None = None) -> None:
+        blocking(lib.connect, self._id, name(remote_agent, "remote_agent"), timeout=timeout)
 
-    def fence_remote_agent(self, remote_agent: Name) -> None:
+    def fence_remote_agent(self, remote_agent: Name, timeout: float | None = None) -> None:
         """Once it returns, nothing that the peer has posted so far can touch this agent's memory."""
-        check(lib.fence(self._id, name(remote_agent, "remote_agent")))
+        self._clean_up(lib.fence, self._id, name(remote_agent, "remote_agent"), timeout=timeout)
 
     def get_events(self) -> list[Event]:
         events = json.loads(fetch(lib.get_events, self._id))
@@ -207,8 +241,10 @@ class nixl_agent:
 
     # Discovery: through a peer's listener, or with no ip_addr through etcd. Each call returns when it is done.
 
-    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
-        check(lib.send_metadata(self._id, _address(ip_addr, port)))
+    def send_local_metadata(
+        self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, *, timeout: float | None = None
+    ) -> None:
+        blocking(lib.send_metadata, self._id, _address(ip_addr, port), timeout=timeout)
 
     def send_partial_agent_metadata(
         self,
@@ -218,18 +254,30 @@ class nixl_agent:
         ip_addr: str = "",
         port: int = DEFAULT_COMM_PORT,
         label: str = "",
+        *,
+        timeout: float | None = None,
     ) -> None:
         array = nixlRegDList._of(descs, None, "descs")._array()
-        check(lib.send_partial_metadata(self._id, *array, _address(ip_addr, port), name(label, "label")))
+        blocking(
+            lib.send_partial_metadata, self._id, *array, _address(ip_addr, port), name(label, "label"), timeout=timeout
+        )
 
     def fetch_remote_metadata(
-        self, remote_agent: Name, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+        self,
+        remote_agent: Name,
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+        *,
+        timeout: float | None = None,
     ) -> None:
         peer = name(remote_agent, "remote_agent")
-        check(lib.fetch_metadata(self._id, peer, _address(ip_addr, port), name(label, "label")))
+        blocking(lib.fetch_metadata, self._id, peer, _address(ip_addr, port), name(label, "label"), timeout=timeout)
 
-    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
-        check(lib.withdraw_metadata(self._id, _address(ip_addr, port)))
+    def invalidate_local_metadata(
+        self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, *, timeout: float | None = None
+    ) -> None:
+        self._clean_up(lib.withdraw_metadata, self._id, _address(ip_addr, port), timeout=timeout)
 
     # Transfers
 
@@ -259,7 +307,7 @@ class nixl_agent:
         backends: Backends = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        """Indices are a list, or an array of any integer type."""
+        """Indices are a sequence of integers, or an array of any integer type and layout."""
         try:
             op, local, remote = OPERATIONS[operation], local_xfer_side._list, remote_xfer_side._list
             handle = lib.make_request(op, local, local_indices, remote, remote_indices, notif_msg)
@@ -306,13 +354,14 @@ class nixl_agent:
         stream: Any = None,
         event: Any = None,
     ) -> str:
-        """Posts a transfer, and returns "DONE" or "PROC". The options hold for later postings too.
+        """Posts a transfer, and returns "DONE" or "PROC". All options but event hold for later postings too.
 
         It fails unless it ends within timeout seconds, or with strict, if it would fall back to a
         slower path. It starts after the work now queued on a CUDA stream, or after an event.
+        The handle keeps that stream or event alive.
         """
-        options = None
-        if notif_msg or timeout is not None or strict or stream is not None or event is not None:
+        options, request, source = None, _request(handle), event if stream is None else stream
+        if notif_msg or timeout is not None or strict or source is not None:
             msg, after = encode(notif_msg or b"", "notif_msg"), 0
             if stream is not None and event is not None:
                 raise ValueError("give stream or event, not both")
@@ -324,33 +373,50 @@ class nixl_agent:
             given |= (stream is not None) << 3 | (event is not None) << 4
             address = ctypes.c_size_t.from_buffer(ctypes.c_char_p(msg)).value
             options = _OPTIONS.pack(given, address, len(msg), timeout or 0, after)
-        if (state := lib.post(_request(handle), options)) < 0:
-            raise failure(state)
+        if source is not None:
+            reap_orphans()
+            handle._after = {**(handle._after or {}), after: source}  # if the post fails, either may apply
+        if (state := lib.post(request, options)) < 0:
+            return self._failed(request, state, logging.WARNING)
+        if source is not None:
+            handle._after = {after: source}
         return _STATES[state]
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         """Returns "DONE" or "PROC", or raises the transfer's error."""
         if (state := lib.status(_request(handle))) < 0:
-            raise failure(state)
+            return self._failed(handle._request, state)
         return _STATES[state]
 
     def wait_xfer(self, handle: nixl_xfer_handle, timeout: float | None = None) -> str:
         """Is check_xfer_state, after waiting up to timeout seconds for the transfer to end."""
-        for seconds in _slices(timeout):
-            if not check(lib.wait(_request(handle), seconds)):
-                return "DONE"
+        for seconds in slices(timeout):
+            if (state := lib.wait(_request(handle), seconds)) <= 0:
+                return self._failed(handle._request, state) if state else "DONE"
         return "PROC"
 
-    def cancel_xfer(self, handle: nixl_xfer_handle) -> None:
-        """Returns once the transfer no longer touches local memory. It raises if bytes may still land at the peer."""
-        check(lib.cancel(_request(handle)))
+    def cancel_xfer(self, handle: nixl_xfer_handle, timeout: float | None = None) -> None:
+        """Returns once the transfer no longer touches local memory. It raises if bytes may still land at the peer.
 
-    def stream_wait_xfer(self, handle: nixl_xfer_handle, stream: Any) -> None:
-        """Holds later work on a CUDA stream until the transfer ends, whether or not it succeeds."""
-        check(lib.stream_wait(_request(handle), _cuda(stream, "cuda_stream", "stream")))
+        After a timeout or Ctrl-C the transfer is still being cancelled, and its memory in use: call again.
+        """
+        self._clean_up(lib.cancel, _request(handle), timeout=timeout)
 
-    def get_xfer_path(self, handle: nixl_xfer_handle) -> Path:
-        return Path(**json.loads(fetch(lib.get_path, _request(handle))))
+    def stream_wait_xfer(self, handle: nixl_xfer_handle, stream: Any, timeout: float | None = None) -> None:
+        """Orders later work on a CUDA stream after the transfer, whether or not that succeeds.
+
+        It blocks until the GPU has been given the copies, or the transfer has ended. After a
+        timeout or Ctrl-C the transfer goes on, and the stream is not ordered.
+        """
+        request, raw = _request(handle), _cuda(stream, "cuda_stream", "stream")
+        for seconds in slices(timeout):
+            if not check(lib.stream_wait_for(request, raw, seconds)):
+                return
+        raise FerryTimeoutError(f"the transfer has neither reached the GPU nor ended after {timeout} s")
+
+    def get_xfer_path(self, handle: nixl_xfer_handle, timeout: float | None = None) -> Path:
+        blocking(lib.get_path, _request(handle), out := bytearray(16), timeout=timeout)
+        return Path(**json.loads(take_bytes(out)))
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
         return _BACKEND
@@ -360,26 +426,38 @@ class nixl_agent:
         start, post, duration, size, descs, _ = _TELEMETRY.unpack(t)
         return tuple.__new__(nixlXferTelemetry, (start // 1000, -(-post // 1000), -(-duration // 1000), size, descs))
 
-    def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
+    def estimate_xfer_cost(self, req_handle: nixl_xfer_handle, *, timeout: float | None = None) -> tuple[int, int, str]:
         """Returns microseconds, a margin of error, and the method."""
-        micros = -(-check(lib.estimate(_request(req_handle, "req_handle"))) // 1000)
+        micros = -(-blocking(lib.estimate, _request(req_handle, "req_handle"), timeout=timeout) // 1000)
         return micros, micros // 2, "ANALYTICAL_BACKEND"
 
-    def release_xfer_handle(self, handle: nixl_xfer_handle | nixl_prepped_dlist_handle) -> None:
-        handle.release()
+    def release_xfer_handle(
+        self, handle: nixl_xfer_handle | nixl_prepped_dlist_handle, *, timeout: float | None = None
+    ) -> None:
+        handle.release(timeout)
 
     release_dlist_handle = release_xfer_handle
 
     # Notifications
 
-    def send_notif(self, remote_agent_name: Name, notif_msg: Name, backend: str | None = None) -> None:
-        msg = encode(notif_msg, "notif_msg")
-        check(lib.notify(self._id, name(remote_agent_name, "remote_agent_name"), msg))
+    def send_notif(
+        self, remote_agent_name: Name, notif_msg: Name, backend: str | None = None, *, timeout: float | None = None
+    ) -> None:
+        """It waits only behind 4 MiB of unconfirmed notifications. After a timeout, nothing has been sent."""
+        msg, peer = encode(notif_msg, "notif_msg"), name(remote_agent_name, "remote_agent_name")
+        if (code := lib.try_notify(self._id, peer, msg)) > 0:
+            blocking(lib.notify, self._id, peer, msg, timeout=timeout)
+        elif code:
+            self._raise(code, logging.WARNING)
 
     def _take_notifs(self, into: Notifs, seconds: float) -> Notifs:
-        if count := lib.get_notifs(self._id, seconds, out := bytearray(8)):
+        if (count := lib.get_notifs(self._id, seconds, out := bytearray(8))) < 0:
+            if seconds:
+                raise failure(count)
+            self._raise(count, logging.DEBUG)
+        elif count:
             array = int.from_bytes(out, sys.byteorder)
-            for sender, msg, size in _NOTIF.iter_unpack(ctypes.string_at(array, check(count) * _NOTIF.size)):
+            for sender, msg, size in _NOTIF.iter_unpack(ctypes.string_at(array, count * _NOTIF.size)):
                 peer = ctypes.string_at(sender).decode(errors="surrogateescape")
                 into.setdefault(peer, []).append(ctypes.string_at(msg, size))
             lib.free(array)
@@ -390,7 +468,7 @@ class nixl_agent:
 
     def wait_notifs(self, timeout: float | None = None) -> Notifs:
         """Is get_new_notifs, after waiting for one. Each peer that dies raises nixlRemoteDisconnectError once."""
-        for seconds in _slices(timeout):
+        for seconds in slices(timeout):
             if notifs := self._take_notifs({}, seconds):
                 return notifs
         raise FerryTimeoutError(f"no notification in {timeout} s")

@@ -59,14 +59,34 @@ def integers(array: Any, argument: str, *shape: int) -> Any:
         raise ValueError(f"{argument} has the shape {array.shape}, not {('N', *shape)}".replace("'", ""))
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{argument} holds {array.dtype}, not integers")
-    if array.itemsize == 8 and array.dtype.isnative:
+    if array.itemsize == 8 and array.dtype.isnative and array.dtype.kind in "iu":
         return np.ascontiguousarray(array)
     return array.astype(np.int64, order="C")
 
 
 def indices(values: Any, argument: str) -> Any:
     """Converts indices of a type that the shim does not take, or says what is wrong with them."""
-    return integers(np.asarray(values), argument)
+    array = _as_array(values, argument)
+    unsigned, array = array.dtype.kind == "u", integers(array, argument)
+    converted = np.empty(len(array), np.int64)  # aligned, and with the plain format that the shim knows
+    converted[:] = array
+    if unsigned and converted.size and converted.min() < 0:
+        raise ValueError(f"{argument} holds {converted.view(np.uint64).max()}, which is too large for an index")
+    return converted
+
+
+def _as_array(values: Any, argument: str) -> Any:
+    """NumPy makes floats or objects of integers that share no type. This converts them one by one."""
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{argument} must be a flat sequence of integers: {error}") from None
+    if array.ndim != 1 or array.dtype.kind not in "fO" or not all(isinstance(v, (int, np.integer)) for v in values):
+        return array
+    try:
+        return np.array([int(value) for value in values], np.int64)
+    except OverflowError:
+        raise ValueError(f"{argument} holds a number that is too large for an index") from None
 
 
 class _DList:

@@ -52,6 +52,9 @@ class FerryTimeoutError(nixlBackendError, TimeoutError):
     """A deadline has passed."""
 
 
+class HeldAtDeadline(FerryHeldError, FerryTimeoutError): ...
+
+
 class NoSuchBackend(nixlNotFoundError, nixlNotSupportedError): ...
 
 
@@ -80,4 +83,6 @@ BY_NAME: dict[str, type[FerryError]] = {
     "UNCONFIRMED": nixlBackendError,
 }
 BY_CODE = {-1 - i: error for i, error in enumerate(BY_NAME.values())}
-UNCONFIRMED = min(BY_CODE)
+HELD, TIMEOUT, ACTIVE, UNCONFIRMED = (
+    -1 - list(BY_NAME).index(name) for name in ("HELD", "TIMEOUT", "ACTIVE", "UNCONFIRMED")
+)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _shim
-from ._errors import BY_CODE, UNCONFIRMED, FerryError, nixlNotAllowedError
+from ._errors import BY_CODE, HELD, TIMEOUT, UNCONFIRMED, FerryError, HeldAtDeadline, nixlNotAllowedError
 
 # The functions of ferry.h: the type of the result, and then those of the arguments.
 #   i: int   q: a 64-bit integer   d: double   p: a pointer, as None, an address or a buffer
@@ -16,6 +16,10 @@ from ._errors import BY_CODE, UNCONFIRMED, FerryError, nixlNotAllowedError
 SIGNATURES = {
     "error": "q",
     "error_is": "ii",
+    "queue_logs": "ii",
+    "next_log": "ip",
+    "call_new": "qqd",
+    "call_stop": "iq",
     "agent_new": "qpp",
     "agent_close": "iq",
     "register": "iqipqp",
@@ -39,13 +43,14 @@ SIGNATURES = {
     "status": "iq",
     "wait": "iqd",
     "cancel": "iq",
-    "stream_wait": "iqq",
-    "release": "iq",
+    "stream_wait_for": "iqqd",
+    "try_release": "iq",
     "forget": "iq",
     "get_telemetry": "iqp",
     "get_path": "iqp",
     "estimate": "qq",
     "notify": "iqpb",
+    "try_notify": "iqpb",
     "get_notifs": "qqdp",
     "get_events": "iqp",
 }
@@ -60,6 +65,8 @@ class _Library:
 
     loading = threading.Lock()
     loaded = False
+    exiting_thread: int | None = None
+    """Set once the interpreter's exit has begun to close the agents."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in SIGNATURES and name != "free":
@@ -91,7 +98,7 @@ class _Library:
         if self.loaded:
             for name in SIGNATURES:
                 self.__dict__.pop(name, None)
-            self.__dict__.update(forget=lambda _: 0, agent_close=lambda _: 0)  # finalizers still run
+            self.__dict__.update(forget=lambda _: 0, try_release=lambda _: 0)  # clean-up still runs
 
 
 lib = _Library()
@@ -100,7 +107,10 @@ os.register_at_fork(after_in_child=lib._after_fork)
 
 def failure(code: int) -> FerryError:
     """The exception for the calling thread's latest error."""
-    error = BY_CODE[code](ctypes.string_at(lib.error()).decode(errors="replace"))
+    if lib.exiting_thread not in (None, threading.get_ident()):
+        raise SystemExit  # ends a daemon thread quietly, now that its agent has been closed under it
+    kind = HeldAtDeadline if code == HELD and lib.error_is(TIMEOUT) else BY_CODE[code]
+    error = kind(ctypes.string_at(lib.error()).decode(errors="replace"))
     error.unconfirmed = bool(lib.error_is(UNCONFIRMED))
     return error
 
@@ -114,6 +124,11 @@ def check(result: int) -> int:
 def fetch(function: Any, *args: object) -> bytes:
     """Calls a function whose last argument is a ferry_bytes to fill."""
     check(function(*args, out := bytearray(16)))
+    return take_bytes(out)
+
+
+def take_bytes(out: bytearray) -> bytes:
+    """Copies and frees a ferry_bytes."""
     address, size = struct.unpack("PN", out)
     data = ctypes.string_at(address, size)
     lib.free(address)

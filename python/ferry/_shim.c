@@ -31,7 +31,7 @@ static void widen(int64_t *restrict to, const int32_t *restrict from, Py_ssize_t
 static int as_indices(PyObject *o, Py_buffer *view, void **made, int64_t *out) {
   int is_list = PyList_Check(o);
   if (!is_list && PyObject_GetBuffer(o, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return -1;
-  if (!is_list && (view->ndim != 1 || !strchr("ilqLQ", view->format[0]) || view->format[1])) {
+  if (!is_list && (view->ndim != 1 || !strchr("ilq", view->format[0]) || view->format[1])) {
     PyErr_SetString(PyExc_TypeError, "not an array of int32 or int64");
     return -1;
   }

@@ -44,6 +44,7 @@ def stopped():
         owner.send_signal(signal.SIGSTOP)
         os.waitpid(owner.pid, os.WUNTRACED)
         assert us.agent.transfer(handle) == "PROC"
+        us.agent.registered = us.registered
         yield us.agent, handle, owner
         owner.kill()
         us.agent.close()
