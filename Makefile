@@ -3,6 +3,7 @@ CACHE := $(CURDIR)/.cache
 GOLANGCI := $(CACHE)/golangci-lint-2.15.0/golangci-lint
 UCX := $(CACHE)/ucx-1.22/libucx
 CUDA_HEADERS := $(CACHE)/cuda-12.8/nvidia/cuda_runtime/include
+NVML_HEADERS := $(CACHE)/nvml-12.8/nvidia/nvml_dev/include
 UCX_VERBS := $(CACHE)/ucx-1.22-verbs
 UCX_OLDEST := $(CACHE)/ucx-1.13/usr
 VENV := $(CACHE)/venv
@@ -14,17 +15,17 @@ UV = $(VENV)/bin/uv pip install --quiet --system-certs --python $(@D)/bin/python
 INSTALL = $(PIP) --python $(1)/bin/python install --no-deps --force-reinstall dist/*.whl
 
 ETCD := $(CACHE)/etcd-3.7.4/etcd
-TEST_ENV := FERRY_TEST_ETCD=$(ETCD) LD_LIBRARY_PATH=$(UCX)/lib FERRY_TEST_UCX_HEADERS=$(UCX)/include FERRY_TEST_CUDA_HEADERS=$(CUDA_HEADERS)
+TEST_ENV := FERRY_TEST_ETCD=$(ETCD) LD_LIBRARY_PATH=$(UCX)/lib FERRY_TEST_UCX_HEADERS=$(UCX)/include FERRY_TEST_CUDA_HEADERS=$(CUDA_HEADERS) \
+	FERRY_TEST_NVML_HEADERS=$(NVML_HEADERS)
 
 .PHONY: build test test-go test-python test-clients lint test-rdma test-ucx-oldest soak fuzz kernels
 
 build: bin/transfer
 	go build -o bin/ ./cmd/ferry ./examples/...
 
-# NVML's symbols are bound only if it is there, so the linker has to let them pass.
 bin/transfer: FORCE
 	go build -buildmode=c-shared -o bin/libferry.so ./cmd/libferry && rm bin/libferry.h
-	$(CC) -Wall -Werror -Icmd/libferry -o $@ examples/c/transfer.c -Lbin -lferry -Wl,-rpath,'$$ORIGIN',--allow-shlib-undefined
+	$(CC) -Wall -Werror -Icmd/libferry -o $@ examples/c/transfer.c -Lbin -lferry -Wl,-rpath,'$$ORIGIN'
 
 FORCE:
 
@@ -34,7 +35,7 @@ dist: FORCE
 test: test-go test-python
 
 # Everything at full size, and then again, smaller, under the race detector.
-test-go: $(ETCD) $(UCX) $(CUDA_HEADERS)
+test-go: $(ETCD) $(UCX) $(CUDA_HEADERS) $(NVML_HEADERS)
 	$(TEST_ENV) go test -timeout 30m ./...
 	$(TEST_ENV) go test -timeout 30m -race -short ./...
 	CGO_ENABLED=0 go test -short -run 'TestConformance/(shm|tcp),DRAM-DRAM$$' ./tests
@@ -110,6 +111,9 @@ $(UCX):
 
 $(CUDA_HEADERS):
 	$(PIP_FETCH) $(CACHE)/cuda-12.8 nvidia-cuda-runtime-cu12==12.8.90
+
+$(NVML_HEADERS):
+	$(PIP_FETCH) $(CACHE)/nvml-12.8 nvidia-nvml-dev-cu12==12.8.90
 
 $(UCX_VERBS):
 	micromamba create --yes --quiet --always-copy --prefix $@ --channel conda-forge ucx=1.22

@@ -3,7 +3,6 @@ module github.com/ferryxfer/ferry
 go 1.26.0
 
 require (
-	github.com/NVIDIA/go-nvml v0.12.9-0
 	github.com/docker/go-units v0.5.0
 	github.com/prometheus/client_golang v1.25.0
 	github.com/schollz/progressbar/v3 v3.19.1

@@ -4,69 +4,65 @@ package topo
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 
-	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/ferryxfer/ferry/internal/testenv"
 )
 
-// fakeNVML has two GPUs. Any method that it lacks panics, as the real library would after a failed Init.
-type fakeNVML struct {
-	nvml.Interface
-	init nvml.Return
-	gpu  fakeGPU
+// stub compiles a library from testdata/nvml.c.
+func stub(t *testing.T, defines ...string) nvmlSource {
+	library := filepath.Join(t.TempDir(), "libnvidia-ml.so.1")
+	out, err := exec.CommandContext(t.Context(), "gcc", append(defines, "-shared", "-fPIC", "-o", library, "testdata/nvml.c")...).CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	return nvmlSource{library}
 }
 
-type fakeGPU struct {
-	nvml.Device
-	status map[nvml.GpuP2PCapsIndex]nvml.GpuP2PStatus
-}
-
-func (f fakeNVML) Init() nvml.Return   { return f.init }
-func (fakeNVML) Shutdown() nvml.Return { return nvml.SUCCESS }
-
-func (f fakeNVML) DeviceGetHandleByUUID(string) (nvml.Device, nvml.Return) {
-	return f.gpu, nvml.SUCCESS
-}
-
-func (g fakeGPU) GetP2PStatus(_ nvml.Device, index nvml.GpuP2PCapsIndex) (nvml.GpuP2PStatus, nvml.Return) {
-	return g.status[index], nvml.SUCCESS
-}
-
-func (fakeGPU) GetTopologyCommonAncestor(nvml.Device) (nvml.GpuTopologyLevel, nvml.Return) {
-	return nvml.TOPOLOGY_SYSTEM, nvml.SUCCESS
-}
-
-func (fakeGPU) GetMemoryBusWidth() (uint32, nvml.Return)             { return 5120, nvml.SUCCESS }
-func (fakeGPU) GetMaxClockInfo(nvml.ClockType) (uint32, nvml.Return) { return 2500, nvml.SUCCESS }
-func (fakeGPU) GetMaxPcieLinkGeneration() (int, nvml.Return)         { return 5, nvml.SUCCESS }
-func (fakeGPU) GetMaxPcieLinkWidth() (int, nvml.Return)              { return 16, nvml.SUCCESS }
-func (fakeGPU) GetCurrPcieLinkWidth() (int, nvml.Return)             { return 16, nvml.SUCCESS }
-func (fakeGPU) GetCudaComputeCapability() (int, int, nvml.Return)    { return 9, 0, nvml.SUCCESS }
-
-func (fakeGPU) GetNvLinkState(link int) (nvml.EnableState, nvml.Return) {
-	return nvml.EnableState(min(link/2, 1)), nvml.SUCCESS
+func TestDeclarations(t *testing.T) {
+	testenv.CompileAgainst(t, "FERRY_TEST_NVML_HEADERS", `
+#include <nvml.h>
+#include "abi.h"
+#define X(name, value) static_assert(name == value, #name);
+FERRY_NVML_CONSTANTS(X)
+#undef X
+#define X(name, params, args) static_assert(alike((int (*) params)nullptr, name), #name);
+FERRY_NVML_FUNCTIONS(X)
+static_assert(sizeof(gpu_handle) == sizeof(nvmlDevice_t) && sizeof(int) == sizeof(nvmlEnableState_t));
+static_assert(sizeof(int) == sizeof(nvmlGpuP2PStatus_t) && sizeof(int) == sizeof(nvmlGpuTopologyLevel_t));
+`)
 }
 
 func TestRatesFromNVML(t *testing.T) {
-	assert.Equal(t, Rates{Copy: 1600, NVLink: 400, PCIe: 63.04, Degraded: "2 of its 18 NVLinks are down"}, nvmlSource{fakeNVML{}}.Rates("a"))
+	source := stub(t)
+	assert.Equal(t, Rates{Copy: 1600, NVLink: 400, PCIe: 63.04, Degraded: "2 of its 18 NVLinks are down"}, source.Rates("a"))
+	assert.Zero(t, source.Rates("c"))
+	assert.Equal(t, Rates{PCIe: 63.04, Degraded: "its PCIe link has 8 of 16 lanes"}, stub(t, "-DOLD", "-DLANES=8").Rates("a"), "it lacks two functions")
 }
 
 func TestLinksFromNVML(t *testing.T) {
-	link, err := nvmlSource{fakeNVML{}}.Between("a", "b")
+	source := stub(t)
+	_, err := source.Between("a", "c")
+	require.EqualError(t, err, "NVML does not see c")
+
+	link, err := source.Between("a", "b")
 	require.NoError(t, err)
 	assert.Equal(t, Link{NVLink: true, Via: "NVLink"}, link)
 
-	link, err = nvmlSource{fakeNVML{gpu: fakeGPU{status: map[nvml.GpuP2PCapsIndex]nvml.GpuP2PStatus{
-		nvml.P2P_CAPS_INDEX_NVLINK: nvml.P2P_STATUS_NOT_SUPPORTED, nvml.P2P_CAPS_INDEX_READ: nvml.P2P_STATUS_CHIPSET_NOT_SUPPORTED,
-	}}}}.Between("a", "b")
+	link, err = stub(t, "-DNVLINK_STATUS=5").Between("a", "b")
 	require.NoError(t, err)
 	assert.Equal(t, Link{Via: "PCIe, across CPU sockets", NoPeerAccess: "the chipset does not support it"}, link)
+}
 
-	_, err = nvmlSource{fakeNVML{init: nvml.ERROR_LIBRARY_NOT_FOUND}}.Between("a", "b")
-	require.ErrorContains(t, err, "NVML is unavailable")
+func TestWithoutNVML(t *testing.T) {
+	for _, source := range []nvmlSource{stub(t, "-DINIT=9"), {filepath.Join(t.TempDir(), "absent.so")}} {
+		_, err := source.Between("a", "b")
+		require.ErrorContains(t, err, "NVML is unavailable")
+		assert.Zero(t, source.Rates("a"))
+	}
 	assert.Contains(t, Between("GPU-none", "GPU-other").Via, "unknown type", "the real library, present or not")
 }
 
