@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/ferryxfer/ferry/agent"
+	"github.com/ferryxfer/ferry/internal/nofork"
 	"github.com/ferryxfer/ferry/metadata/etcd"
 	"github.com/ferryxfer/ferry/metrics"
 	"github.com/ferryxfer/ferry/xfer"
@@ -70,10 +71,10 @@ func serveMetrics(addr string) error {
 	if err != nil {
 		return err
 	}
-	l, err := net.ListenTCP("tcp", at)
+	l, err := nofork.Listen("tcp", at.String())
 	for last := at.Port + sharers - 1; errors.Is(err, syscall.EADDRINUSE) && at.Port < last; {
 		at.Port++
-		l, err = net.ListenTCP("tcp", at)
+		l, err = nofork.Listen("tcp", at.String())
 	}
 	if served = err == nil; served {
 		slog.Info("ferry: serving metrics", "address", l.Addr())

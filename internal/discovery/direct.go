@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/ferryxfer/ferry/internal/link"
+	"github.com/ferryxfer/ferry/internal/nofork"
 	"github.com/ferryxfer/ferry/internal/proto"
 	"github.com/ferryxfer/ferry/metadata"
 	"github.com/ferryxfer/ferry/xfer"
@@ -68,7 +69,7 @@ func (d *Direct) Listen(ctx context.Context, addr string, timeout time.Duration,
 	if err != nil {
 		return err
 	}
-	l, err := net.Listen("tcp", addr)
+	l, err := nofork.Listen("tcp", addr)
 	if err != nil {
 		return xfer.Errorf(xfer.ErrInvalid, "the metadata listener: %w", err)
 	}

@@ -10,6 +10,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // addresses is where peers can reach a TCP listener. For one that is bound to
@@ -49,11 +51,13 @@ func newAddresses(bound netip.AddrPort, advertise []string) (a *addresses, err e
 }
 
 func watchAddresses() int {
+	defer nofork.Hold()()
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
 	if err == nil && unix.Bind(fd, &unix.SockaddrNetlink{Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR}) != nil {
 		_ = unix.Close(fd) // nothing was written
 		return -1
 	}
+	nofork.Mark(fd)
 	return fd
 }
 

@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // Conn is an authenticated connection: a control link, a data lane, or a
@@ -93,6 +95,14 @@ func (c *Conn) During(ctx context.Context, f func() error) error {
 	return err
 }
 
+// Close closes the socket. The peer sees the end even if a child process has a copy.
+func (c *Conn) Close() error {
+	if sock, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		_ = sock.CloseWrite() // it fails if the connection has ended already
+	}
+	return c.Conn.Close()
+}
+
 // Drop closes the socket, which ends any read or write on it.
 func (c *Conn) Drop() {
 	_ = c.Close() // often closed already
@@ -167,11 +177,12 @@ func (c *Conn) Credentials() (cred *unix.Ucred, err error) {
 
 // Pair makes a connected pair of Unix sockets: one to use, and one to send to a peer.
 func Pair() (*Conn, *os.File, error) {
+	defer nofork.Hold()()
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, os.NewSyscallError("socketpair", err)
 	}
-	near, far := os.NewFile(uintptr(fds[0]), "lane"), os.NewFile(uintptr(fds[1]), "lane")
+	near, far := nofork.NewFile(fds[0], "lane"), nofork.NewFile(fds[1], "lane")
 	defer CloseFiles(near)
 	c, err := FileConn(near)
 	if err != nil {
@@ -182,20 +193,23 @@ func Pair() (*Conn, *os.File, error) {
 
 // FileConn opens the far end of a Pair. The caller still closes f.
 func FileConn(f *os.File) (*Conn, error) {
+	defer nofork.Hold()()
 	sock, err := net.FileConn(f)
 	if err != nil {
 		return nil, err
 	}
+	nofork.MarkConn(sock.(syscall.Conn))
 	return Adopt(sock), nil
 }
 
 // Dup returns a copy of f to send.
 func Dup(f *os.File) (*os.File, error) {
+	defer nofork.Hold()()
 	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("dup", err)
 	}
-	return os.NewFile(uintptr(fd), f.Name()), nil
+	return nofork.NewFile(fd, f.Name()), nil
 }
 
 // CloseFiles closes descriptors that were only passed along, skipping nil ones.

@@ -4,12 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // Target is an agent to dial.
@@ -27,8 +28,7 @@ type Target struct {
 
 // Dial connects and authenticates.
 func (id *Identity) Dial(ctx context.Context, network, addr string, t *Target) (*Conn, error) {
-	dialer := net.Dialer{KeepAlive: -1} // the control link has heartbeats
-	sock, err := dialer.DialContext(ctx, network, addr)
+	sock, err := nofork.Dial(ctx, network, addr)
 	if err != nil {
 		return nil, err
 	}

@@ -12,6 +12,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // Endpoint is an agent's listeners, and its way of dialling others.
@@ -34,7 +36,7 @@ func (e *Endpoint) ListenUnix(dir string) error {
 		}
 		e.Socket = filepath.Join(dir, name)
 	}
-	l, err := net.Listen("unix", e.Socket)
+	l, err := nofork.Listen("unix", e.Socket)
 	if err == nil {
 		e.listeners = append(e.listeners, l)
 	}
@@ -43,9 +45,7 @@ func (e *Endpoint) ListenUnix(dir string) error {
 
 // ListenTCP binds addr. Advertise, unless it is empty, is what peers are told to dial.
 func (e *Endpoint) ListenTCP(addr string, advertise []string) error {
-	config := net.ListenConfig{KeepAlive: -1}
-	config.SetMultipathTCP(false)
-	l, err := config.Listen(context.Background(), "tcp", addr)
+	l, err := nofork.Listen("tcp", addr)
 	if err != nil {
 		return err
 	}

@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // Limits of one frame.
@@ -77,13 +79,37 @@ func (fr *frameReader) next() (Frame, error) {
 
 // fileReader reads a Unix socket, and collects the descriptors that arrive on it.
 type fileReader struct {
-	sock  *net.UnixConn
+	raw   syscall.RawConn
 	files *[]*os.File
 	oob   []byte
+	// The state of the read in progress, so that reading needs no closure.
+	dst     []byte
+	n       int
+	err     error
+	attempt func(fd uintptr) bool
+}
+
+func newFileReader(raw syscall.RawConn, files *[]*os.File) *fileReader {
+	r := &fileReader{raw: raw, files: files, oob: make([]byte, unix.CmsgSpace(4*MaxFiles))}
+	r.attempt = func(fd uintptr) bool {
+		r.n, r.err = r.receive(int(fd))
+		return !errors.Is(r.err, unix.EAGAIN)
+	}
+	return r
 }
 
 func (r *fileReader) Read(p []byte) (int, error) {
-	n, oobn, flags, _, err := r.sock.ReadMsgUnix(p, r.oob)
+	r.dst = p
+	if err := r.raw.Read(r.attempt); err != nil {
+		return 0, err
+	}
+	return r.n, r.err
+}
+
+// receive does not block.
+func (r *fileReader) receive(socket int) (int, error) {
+	defer nofork.Hold()()
+	n, oobn, flags, _, err := unix.Recvmsg(socket, r.dst, r.oob, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
 	if err != nil {
 		return 0, err
 	}
@@ -91,7 +117,7 @@ func (r *fileReader) Read(p []byte) (int, error) {
 	for i := range msgs {
 		fds, _ := unix.ParseUnixRights(&msgs[i]) // other control messages hold no descriptor
 		for _, fd := range fds {
-			*r.files = append(*r.files, os.NewFile(uintptr(fd), "peer"))
+			*r.files = append(*r.files, nofork.NewFile(fd, "peer"))
 		}
 	}
 	switch {
@@ -99,6 +125,8 @@ func (r *fileReader) Read(p []byte) (int, error) {
 		return 0, errors.New("cannot receive a file descriptor: raise this process's open-file limit (ulimit -n)")
 	case len(*r.files) > 4*MaxFiles:
 		return 0, fmt.Errorf("%w: files that belong to no frame", ErrProtocol)
+	case n == 0:
+		return 0, io.EOF
 	}
 	return n, err
 }

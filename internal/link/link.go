@@ -100,7 +100,7 @@ func newLink(in, out *Conn) *Link {
 	if raw := out.raw(); raw != nil {
 		var r io.Reader = l.socket
 		if l.unix != nil {
-			r = bufio.NewReader(&fileReader{l.unix, l.frames.files, make([]byte, unix.CmsgSpace(4*MaxFiles))})
+			r = bufio.NewReader(newFileReader(in.raw(), l.frames.files))
 		}
 		l.outlet = newOutlet(raw)
 		l.frames.r, l.w = in.Layer(heardReader{r, &l.heard}, l.outlet)

@@ -7,10 +7,12 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // process is the peer's, on one host. Its socket alone does not tell when it is
-// gone: a child that it forked keeps the socket open, and a killed process may
+// gone: a child that it cloned keeps the socket open, and a killed process may
 // close the socket before the driver has stopped its GPU work.
 type process struct {
 	pidfd  *os.File
@@ -31,23 +33,13 @@ func (l *Link) watchProcess(pidfd *os.File) {
 	exited := make(chan struct{})
 	l.process = process{pidfd, exited}
 	l.running.Go(func() {
-		raw, err := pidfd.SyscallConn()
-		if err != nil || raw.Read(readable) != nil {
+		if nofork.AwaitReadable(pidfd) != nil {
 			return
 		}
 		close(exited)
 		// The reader takes what the peer had sent, and then meets the end.
 		_ = l.in.Conn.(*net.UnixConn).CloseRead()
 	})
-}
-
-func readable(fd uintptr) bool {
-	for {
-		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-		if err != unix.EINTR {
-			return n > 0
-		}
-	}
 }
 
 // await waits for a process that has hung up to be gone. One that called exec never is.
