@@ -18,7 +18,22 @@ type mapped struct {
 }
 
 func (m *mapped) Applies(plan *backend.Plan) bool {
-	return m.conn.peer.SameProcess || !slices.ContainsFunc(plan.Remote, func(r *backend.Region) bool { return !r.Shared })
+	return m.conn.peer.SameProcess || fromAlloc(plan.Remote)
+}
+
+func fromAlloc(regions []*backend.Region) bool {
+	return !slices.ContainsFunc(regions, func(r *backend.Region) bool { return !r.Shared })
+}
+
+// exposure counts Alloc memory as ferry's own, which only Free unmaps.
+func exposure(plan *backend.Plan) share.Exposure {
+	switch {
+	case !fromAlloc(plan.Remote):
+		return share.BothSides
+	case !fromAlloc(plan.Local):
+		return share.LocalSide
+	}
+	return share.Neither
 }
 
 func (m *mapped) Check(plan *backend.Plan) error { return m.deltas.Check(plan.Remote) }
@@ -47,7 +62,7 @@ func (m *mapped) Start(job *backend.Job) {
 	plan := job.Plan
 	if plan.Bytes <= minChunk && len(plan.Segments) <= 256 && len(plan.Remote) <= 16 {
 		var scratch [16]uint64
-		job.Finish(share.Copy(plan.Op, plan.Segments, m.appendDeltas(scratch[:0], plan)))
+		job.Finish(exposure(plan).Copy(plan.Op, plan.Segments, m.appendDeltas(scratch[:0], plan)))
 		return
 	}
 	m.conn.workers.start(job, m)
@@ -62,8 +77,10 @@ func (m *mapped) appendDeltas(deltas []uint64, plan *backend.Plan) []uint64 {
 	return deltas
 }
 
-func (m *mapped) setUp(t *task, plan *backend.Plan) { t.deltas = m.appendDeltas(t.deltas[:0], plan) }
+func (m *mapped) setUp(t *task, plan *backend.Plan) {
+	t.deltas, t.exposure = m.appendDeltas(t.deltas[:0], plan), exposure(plan)
+}
 
 func (*mapped) copy(t *task, op xfer.Op, segs []backend.Segment) error {
-	return share.Copy(op, segs, t.deltas)
+	return t.exposure.Copy(op, segs, t.deltas)
 }

@@ -29,7 +29,9 @@ type copier interface {
 type task struct {
 	copier copier
 	chunk  uint64
-	deltas []uint64 // for mapped memory
+	// For mapped memory:
+	deltas   []uint64
+	exposure share.Exposure
 }
 
 // portionOf gives each worker a few turns at a plan.

@@ -1,14 +1,16 @@
 // Package hostmem maps, shares and copies host memory outside Go's heap.
+// A forked child inherits none of its mappings or files.
 package hostmem
 
 import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime/debug"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // Pointer turns an address that the caller knows to be mapped into a pointer.
@@ -41,10 +43,12 @@ func Map(n uint64) ([]byte, error) {
 }
 
 func mmap(fd int, n uint64, flags int) ([]byte, error) {
+	defer nofork.Hold()()
 	b, err := unix.Mmap(fd, 0, int(n), unix.PROT_READ|unix.PROT_WRITE, flags)
 	if err != nil {
 		return nil, fmt.Errorf("mapping %d bytes: %w", n, err)
 	}
+	_ = unix.Madvise(b, unix.MADV_DONTFORK) // the memory works without it
 	return b, nil
 }
 
@@ -55,6 +59,7 @@ func Unmap(b []byte) {
 
 // NewShared returns n zeroed bytes, and a file through which another process can map them.
 func NewShared(n uint64) ([]byte, *os.File, error) {
+	defer nofork.Hold()()
 	fd, err := unix.MemfdCreate("ferry", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, nil, os.NewSyscallError("memfd_create", err)
@@ -65,6 +70,7 @@ func NewShared(n uint64) ([]byte, *os.File, error) {
 		_, err = unix.FcntlInt(f.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err == nil {
+		nofork.Mark(fd)
 		b, err = MapShared(f, n)
 	}
 	if err != nil {
@@ -97,22 +103,6 @@ func Total() uint64 {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info) // fails only for a bad pointer
 	return info.Totalram * uint64(info.Unit)
-}
-
-// Guard runs f, and turns a fault on a bad address into an error.
-func Guard(f func()) (err error) {
-	defer func(was bool) {
-		debug.SetPanicOnFault(was)
-		switch r := recover().(type) {
-		case nil:
-		case interface{ Addr() uintptr }:
-			err = fmt.Errorf("a fault at address %#x", r.Addr())
-		default:
-			panic(r)
-		}
-	}(debug.SetPanicOnFault(true))
-	f()
-	return nil
 }
 
 // CheckReadable fails unless the n bytes at addr are mapped in this process and

@@ -112,17 +112,15 @@ const (
 
 // Copy moves a few segments. If the call has been denied since Check, it fails with backend.ErrRouteLost.
 func (x *Process) Copy(op xfer.Op, segs []backend.Segment) error {
-	var local, remote [1 + FewSegments]iovec
+	var local, remote [1 + FewSegments]hostmem.Range
 	return x.call(op, segs, local[:], remote[:])
 }
 
 // CopyMany is Copy for longer lists.
 func (x *Process) CopyMany(op xfer.Op, segs []backend.Segment) error {
-	var local, remote [1 + ManySegments]iovec
+	var local, remote [1 + ManySegments]hostmem.Range
 	return x.call(op, segs, local[:], remote[:])
 }
-
-type iovec struct{ base, len uint64 }
 
 var syscalls = [...]struct {
 	name string
@@ -135,12 +133,12 @@ var syscalls = [...]struct {
 // guardByte is our end of the touch on the guard. Its value means nothing.
 var guardByte [1]byte
 
-func (x *Process) call(op xfer.Op, segs []backend.Segment, local, remote []iovec) error {
-	local[0], remote[0] = iovec{hostmem.Addr(guardByte[:]), 1}, iovec{x.guard.Load(), 1}
+func (x *Process) call(op xfer.Op, segs []backend.Segment, local, remote []hostmem.Range) error {
+	local[0], remote[0] = hostmem.Range{Addr: hostmem.Addr(guardByte[:]), Len: 1}, hostmem.Range{Addr: x.guard.Load(), Len: 1}
 	want := uint64(1)
 	for i := range segs {
 		s := &segs[i]
-		local[1+i], remote[1+i] = iovec{s.Local, s.Len}, iovec{s.Remote, s.Len}
+		local[1+i], remote[1+i] = hostmem.Range{Addr: s.Local, Len: s.Len}, hostmem.Range{Addr: s.Remote, Len: s.Len}
 		want += s.Len
 	}
 	count, call := uintptr(1+len(segs)), &syscalls[op]

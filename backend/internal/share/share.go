@@ -10,7 +10,6 @@ import (
 	"github.com/ferryxfer/ferry/internal/gate"
 	"github.com/ferryxfer/ferry/internal/hostmem"
 	"github.com/ferryxfer/ferry/internal/link"
-	"github.com/ferryxfer/ferry/xfer"
 )
 
 // Grant hands a peer the file behind Alloc memory.
@@ -46,26 +45,4 @@ func Map(r *backend.Region, g backend.Grant) (addr uint64, unmap func(), err err
 		mapped.Shut()
 		hostmem.Unmap(mem)
 	}, nil
-}
-
-// Copy moves segments within this address space. Deltas, unless nil, is added
-// to remote addresses by region. A bad address gives an error, not a crash.
-func Copy(op xfer.Op, segs []backend.Segment, deltas []uint64) error {
-	if err := hostmem.Guard(func() {
-		for i := range segs {
-			s := &segs[i]
-			remote := s.Remote
-			if deltas != nil {
-				remote += deltas[s.R]
-			}
-			if op == xfer.Write {
-				hostmem.Copy(remote, s.Local, s.Len)
-			} else {
-				hostmem.Copy(s.Local, remote, s.Len)
-			}
-		}
-	}); err != nil {
-		return xfer.Errorf(xfer.ErrFault, "%w: memory is read-only, or was unmapped while registered", err)
-	}
-	return nil
 }
