@@ -5,6 +5,7 @@ package hostmem
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"unsafe"
 
@@ -42,19 +43,25 @@ func Map(n uint64) ([]byte, error) {
 	return mmap(-1, n, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 }
 
+// mmap asks for an address far from those that the kernel hands out. It would
+// otherwise fill the hole left by memory that was unmapped while registered, and
+// a peer's write there would land in ferry's buffers rather than fail.
 func mmap(fd int, n uint64, flags int) ([]byte, error) {
+	const first, span, hugePage = 1 << 46, 1 << 44, 2 << 20
+	hint := Pointer(first + rand.Uint64N(span)&^(hugePage-1))
 	defer nofork.Hold()()
-	b, err := unix.Mmap(fd, 0, int(n), unix.PROT_READ|unix.PROT_WRITE, flags)
+	p, err := unix.MmapPtr(fd, 0, hint, uintptr(n), unix.PROT_READ|unix.PROT_WRITE, flags)
 	if err != nil {
 		return nil, fmt.Errorf("mapping %d bytes: %w", n, err)
 	}
+	b := unsafe.Slice((*byte)(p), n)
 	_ = unix.Madvise(b, unix.MADV_DONTFORK) // the memory works without it
 	return b, nil
 }
 
 // Unmap frees what Map, NewShared or MapShared returned.
 func Unmap(b []byte) {
-	_ = unix.Munmap(b) // fails only for a slice that did not come from them
+	_ = unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(b)), uintptr(len(b))) // fails only for an empty slice
 }
 
 // NewShared returns n zeroed bytes, and a file through which another process can map them.

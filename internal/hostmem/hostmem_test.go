@@ -35,6 +35,17 @@ func TestGuardWorksOnlyWithTheRuntimesHandlers(t *testing.T) {
 	}
 }
 
+func TestMappingsStayOutOfTheApplicationsHoles(t *testing.T) {
+	const n = 1 << 20
+	hole, err := unix.Mmap(-1, 0, n, unix.PROT_READ, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	require.NoError(t, err)
+	require.NoError(t, unix.Munmap(hole))
+	mem, err := Map(n)
+	require.NoError(t, err)
+	defer Unmap(mem)
+	assert.True(t, Addr(mem)+n <= Addr(hole) || Addr(hole)+n <= Addr(mem))
+}
+
 func TestCopyThroughPipe(t *testing.T) {
 	const n = 1 << 20
 	mem, err := Map(2 * n)
