@@ -1,14 +1,17 @@
 // Package hostmem maps, shares and copies host memory outside Go's heap.
+// A forked child inherits none of its mappings or files.
 package hostmem
 
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
-	"runtime/debug"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // Pointer turns an address that the caller knows to be mapped into a pointer.
@@ -40,21 +43,30 @@ func Map(n uint64) ([]byte, error) {
 	return mmap(-1, n, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 }
 
+// mmap asks for an address far from those that the kernel hands out. It would
+// otherwise fill the hole left by memory that was unmapped while registered, and
+// a peer's write there would land in ferry's buffers rather than fail.
 func mmap(fd int, n uint64, flags int) ([]byte, error) {
-	b, err := unix.Mmap(fd, 0, int(n), unix.PROT_READ|unix.PROT_WRITE, flags)
+	const first, span, hugePage = 1 << 46, 1 << 44, 2 << 20
+	hint := Pointer(first + rand.Uint64N(span)&^(hugePage-1))
+	defer nofork.Hold()()
+	p, err := unix.MmapPtr(fd, 0, hint, uintptr(n), unix.PROT_READ|unix.PROT_WRITE, flags)
 	if err != nil {
 		return nil, fmt.Errorf("mapping %d bytes: %w", n, err)
 	}
+	b := unsafe.Slice((*byte)(p), n)
+	_ = unix.Madvise(b, unix.MADV_DONTFORK) // the memory works without it
 	return b, nil
 }
 
 // Unmap frees what Map, NewShared or MapShared returned.
 func Unmap(b []byte) {
-	_ = unix.Munmap(b) // fails only for a slice that did not come from them
+	_ = unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(b)), uintptr(len(b))) // fails only for an empty slice
 }
 
 // NewShared returns n zeroed bytes, and a file through which another process can map them.
 func NewShared(n uint64) ([]byte, *os.File, error) {
+	defer nofork.Hold()()
 	fd, err := unix.MemfdCreate("ferry", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, nil, os.NewSyscallError("memfd_create", err)
@@ -65,6 +77,7 @@ func NewShared(n uint64) ([]byte, *os.File, error) {
 		_, err = unix.FcntlInt(f.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err == nil {
+		nofork.Mark(fd)
 		b, err = MapShared(f, n)
 	}
 	if err != nil {
@@ -97,22 +110,6 @@ func Total() uint64 {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info) // fails only for a bad pointer
 	return info.Totalram * uint64(info.Unit)
-}
-
-// Guard runs f, and turns a fault on a bad address into an error.
-func Guard(f func()) (err error) {
-	defer func(was bool) {
-		debug.SetPanicOnFault(was)
-		switch r := recover().(type) {
-		case nil:
-		case interface{ Addr() uintptr }:
-			err = fmt.Errorf("a fault at address %#x", r.Addr())
-		default:
-			panic(r)
-		}
-	}(debug.SetPanicOnFault(true))
-	f()
-	return nil
 }
 
 // CheckReadable fails unless the n bytes at addr are mapped in this process and
