@@ -15,16 +15,21 @@ import (
 // are unconfirmed, and fails with ErrBacklog if that is because the peer does not
 // read them. Messages for a peer that stays down are reported by a NotifsLost event.
 func (a *Agent) GenNotif(peer string, msg []byte) error {
-	_, err := a.notify(peer, msg, true)
+	return a.GenNotifContext(context.Background(), peer, msg)
+}
+
+// GenNotifContext is GenNotif that also stops waiting when ctx ends. It has then sent nothing.
+func (a *Agent) GenNotifContext(ctx context.Context, peer string, msg []byte) error {
+	_, err := a.notify(ctx, peer, msg, true)
 	return err
 }
 
 // TryGenNotif is GenNotif that never waits. Where GenNotif would, it sends nothing and returns false.
 func (a *Agent) TryGenNotif(peer string, msg []byte) (sent bool, err error) {
-	return a.notify(peer, msg, false)
+	return a.notify(context.Background(), peer, msg, false)
 }
 
-func (a *Agent) notify(name string, msg []byte, waits bool) (sent bool, err error) {
+func (a *Agent) notify(ctx context.Context, name string, msg []byte, waits bool) (sent bool, err error) {
 	err = a.do("notify", name, func() error {
 		if err := request.NotifTooLong(msg); err != nil {
 			return err
@@ -34,7 +39,7 @@ func (a *Agent) notify(name string, msg []byte, waits bool) (sent bool, err erro
 			if sent, err = p.TryNotify(msg); sent || err != nil || !waits {
 				break
 			}
-			err = p.AwaitRoom(a.ctx)
+			err = p.AwaitRoom(ctx, a.ctx)
 		}
 		return err
 	})

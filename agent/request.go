@@ -33,7 +33,8 @@ func (a *Agent) PostXferReq(r *Request, opts ...xfer.Option) error {
 	return r.inner.Post(opts)
 }
 
-// GetXferStatus returns where a request stands and, if it has failed, why. It does not block.
+// GetXferStatus returns where a request stands and, if it has failed, why. It does not
+// wait for the request. Where pollers crowd the cores, it gives way for up to a millisecond.
 func (a *Agent) GetXferStatus(r *Request) (xfer.State, error) {
 	if err := a.check("get status", r); err != nil {
 		return xfer.Failed, err

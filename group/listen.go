@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 // listenAddr is rank 0's MetadataListen for Config.Addr. It keeps the host only if
@@ -53,7 +55,7 @@ func (g *Group) forwardLocalAddrs(ctx context.Context, addr string) {
 		if ip = ip.Unmap(); ip == bound.Addr() || ip.IsUnspecified() || !isLocal(ip) {
 			continue
 		}
-		l, err := net.Listen("tcp", netip.AddrPortFrom(ip, bound.Port()).String())
+		l, err := nofork.Listen("tcp", netip.AddrPortFrom(ip, bound.Port()).String())
 		if err != nil {
 			continue // a rank that dials there is reported as missing
 		}

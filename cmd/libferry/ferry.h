@@ -81,7 +81,7 @@ int ferry_next_log(ferry_bytes *line);
 // use ferry_wait on the call, and repeat the function for its result. Then release the call.
 //
 // A deadline or a stop makes the function fail, as a context's end does in Go. Closing,
-// cancelling, invalidating and ferry_get_path run on regardless, as does a ferry_notify with no deadline.
+// cancelling, invalidating and ferry_get_path run on regardless.
 
 ferry_handle ferry_call_new(ferry_handle target, double seconds); // negative: the agent's own timeout
 int ferry_call_stop(ferry_handle call);                           // releasing it does so too

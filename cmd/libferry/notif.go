@@ -8,7 +8,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"time"
 	"unsafe"
 
 	"github.com/ferryxfer/ferry/xfer"
@@ -17,22 +16,7 @@ import (
 //export ferry_notify
 func ferry_notify(h C.ferry_handle, peer *C.text, msg C.data, n C.size_t) C.int {
 	name, text := goString(peer), bytes.Clone(bytesAt(msg, n))
-	return await(h, func(ctx context.Context, a *instance) error { return a.notify(ctx, name, text) })
-}
-
-// notify is GenNotif, except that it has sent nothing if ctx's deadline ends the wait.
-func (a *instance) notify(ctx context.Context, peer string, msg []byte) error {
-	if _, limited := ctx.Deadline(); !limited {
-		return a.GenNotif(peer, msg)
-	}
-	for {
-		if sent, err := a.TryGenNotif(peer, msg); sent || err != nil {
-			return err
-		}
-		if time.Sleep(time.Millisecond); ctx.Err() != nil {
-			return &xfer.Error{Op: "notify", Peer: peer, Err: xfer.Errorf(xfer.ErrTimeout, "%w", xfer.ErrBacklog)}
-		}
-	}
+	return await(h, func(ctx context.Context, a *instance) error { return a.GenNotifContext(ctx, name, text) })
 }
 
 //export ferry_try_notify

@@ -9,6 +9,8 @@ import (
 	"os"
 	"syscall"
 	"unsafe"
+
+	"github.com/ferryxfer/ferry/internal/nofork"
 )
 
 func (d *driver) Alloc(dev int, n uint64) (uint64, error) {
@@ -197,13 +199,14 @@ func (d *driver) ExportChunk(dev int, addr uint64) (*os.File, error) {
 
 func (d *driver) export(dev int, h C.u64) (*os.File, error) {
 	var fd C.int
+	defer nofork.Hold()()
 	if err := d.in(dev, "cuMemExportToShareableHandle", func(ctx C.handle) C.int {
 		return C.in_cuMemExportToShareableHandle(ctx, unsafe.Pointer(&fd), h, asFile, 0)
 	}); err != nil {
 		return nil, err
 	}
 	syscall.CloseOnExec(int(fd))
-	return os.NewFile(uintptr(fd), "cuda-handle"), nil
+	return nofork.NewFile(int(fd), "cuda-handle"), nil
 }
 
 func (d *driver) GrantAccess(dev int, addr, n uint64) error {

@@ -73,6 +73,7 @@ func describe(r *backend.Region) []byte {
 func (c *control) RequestGrants(ctx context.Context, requests []backend.GrantRequest, each func(int, backend.Grant, error)) error {
 	s, p := c.session, c.session.peer
 	var stale []*backend.Region
+	var unmapped error
 	for done := 0; done < len(requests); {
 		batch := requests[done:min(len(requests), done+maxRegionsInCall)]
 		request := &proto.LeaseRequest{Backend: c.backend, Gens: make([]uint64, len(batch)), Parts: make([]uint32, len(batch))}
@@ -88,6 +89,8 @@ func (c *control) RequestGrants(ctx context.Context, requests []backend.GrantReq
 		err = eachGrant(leases.Grants, reply.Files, len(batch), func(i int, g backend.Grant, refusal error) {
 			if r := batch[i].Region; errors.Is(refusal, xfer.ErrStale) && r != nil {
 				stale = append(stale, r)
+			} else if errors.Is(refusal, errUnmapped) && r != nil {
+				unmapped = xfer.Errorf(xfer.ErrStale, "region %v is %w", r, refusal)
 			} else {
 				each(done+i, g, refusal)
 			}
@@ -98,7 +101,7 @@ func (c *control) RequestGrants(ctx context.Context, requests []backend.GrantReq
 		done += len(leases.Grants)
 	}
 	if len(stale) == 0 {
-		return nil
+		return unmapped
 	}
 	gens := make([]uint64, len(stale))
 	for i, r := range stale {
@@ -109,6 +112,9 @@ func (c *control) RequestGrants(ctx context.Context, requests []backend.GrantReq
 	return region.Stale(stale[0])
 }
 
+// errUnmapped is for a region that stays registered, and so must not be retired.
+var errUnmapped = errors.New("not mapped at present")
+
 // eachGrant pairs the grants of a reply with its files.
 func eachGrant(grants []proto.Grant, files []*os.File, most int, each func(int, backend.Grant, error)) error {
 	if len(grants) == 0 || len(grants) > most {
@@ -116,6 +122,8 @@ func eachGrant(grants []proto.Grant, files []*os.File, most int, each func(int, 
 	}
 	for i, g := range grants {
 		switch {
+		case g.Stale && g.Refusal != "":
+			each(i, backend.Grant{}, errUnmapped)
 		case g.Stale:
 			each(i, backend.Grant{}, xfer.ErrStale)
 		case g.Refusal != "":
@@ -163,6 +171,9 @@ func (s *Session) serveLease(request *proto.LeaseRequest, _ []*os.File) (reply *
 			grant(nil)
 		} else if !s.lessee.Lease(request.Gens[i], grant) {
 			out.Stale = true
+			if _, err := s.peer.table.Registry.Lookup(nil, request.Gens[i:i+1]); err == nil {
+				out.Refusal = errUnmapped.Error()
+			}
 		}
 		reply.Grants, size = append(reply.Grants, out), size+16+len(out.Data)+len(out.Refusal)
 	}

@@ -35,9 +35,9 @@ func (p *Peer) TryNotify(msg []byte) (queued bool, err error) {
 	return queued, nil
 }
 
-// AwaitRoom waits, until the timeout or closing, for TryNotify to be worth calling again.
-func (p *Peer) AwaitRoom(closing context.Context) error {
-	ctx, cancel := wait.Bounded(context.Background(), closing, p.table.Timeout)
+// AwaitRoom waits, for as long as wait.Bounded allows, for TryNotify to be worth calling again.
+func (p *Peer) AwaitRoom(ctx, closing context.Context) error {
+	ctx, cancel := wait.Bounded(ctx, closing, p.table.Timeout)
 	defer cancel()
 	err := p.box.AwaitRoom(ctx)
 	if errors.Is(err, mail.ErrFull) {

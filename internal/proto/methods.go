@@ -83,7 +83,7 @@ type LeaseReply struct {
 // Grant is the answer for one region. It is an array, to be short, so a new field belongs in LeaseReply.
 type Grant struct {
 	_msgpack struct{} `msgpack:",as_array"` //nolint:unused // read by the codec
-	Stale    bool
+	Stale    bool     // with a Refusal, only until its owner maps memory there again
 	Refusal  string
 	Data     []byte
 	HasFile  bool // the next of the message's files is this one's

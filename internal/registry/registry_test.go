@@ -175,7 +175,7 @@ func TestALeaseThatIsGrantedDuringTheDropIsRevoked(t *testing.T) {
 	withRegistry(t, func(t *testing.T, f *fixture) {
 		defer f.close()
 		r, revoked, done := f.register(page), false, make(chan error)
-		l := f.NewLessee("tenant", func([]uint64, uint64) error {
+		l := f.NewLessee("tenant", func(Revocation) error {
 			revoked = true
 			return nil
 		})

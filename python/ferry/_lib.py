@@ -82,13 +82,7 @@ class _Library:
         return self.__dict__[name]
 
     def _load(self) -> None:
-        path, libc = Path(__file__).with_name("libferry.so"), ctypes.CDLL(None)
-        libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
-        # CDLL would bind every symbol now, including NVML's, which may be absent.
-        handle = libc.dlopen(os.fsencode(path), os.RTLD_LAZY)
-        if not handle:
-            raise ImportError(libc.dlerror().decode())
-        library = ctypes.CDLL(str(path), handle=handle)
+        library, libc = ctypes.CDLL(str(Path(__file__).with_name("libferry.so"))), ctypes.CDLL(None)
         for name, signature in SIGNATURES.items():
             setattr(self, name, _bind(library["ferry_" + name], signature))
         self.free, self.loaded = _bind(libc.free, "iq"), True

@@ -2,7 +2,6 @@ package relay
 
 import (
 	"context"
-	"runtime"
 	"time"
 
 	"github.com/ferryxfer/ferry/backend"
@@ -11,7 +10,7 @@ import (
 )
 
 // Lanes is the number of lanes for large requests, up to most. Each keeps a core busy on either side.
-func Lanes(most int) int { return min(max(runtime.GOMAXPROCS(0), 2), most) }
+func Lanes(most int) int { return min(max(spin.Cores(), 2), most) }
 
 // Route implements backend.Route, all but Applies and Describe, over two
 // groups: small requests have a lane of their own, so they never wait behind large ones.

@@ -85,9 +85,7 @@ var Allocate = Define("allocate", func(h *Host, a AllocArgs) (list memreg.List, 
 	default:
 		const n = cuda.ChunkGranularity
 		chunks := must(cuda.ReserveChunks(Driver(), a.Device, (a.Size+n-1)/n*n))
-		for range chunks.Size / n {
-			check(chunks.Append(n, func(addr uint64) error { return Driver().CreateChunk(a.Device, addr, n, a.Source == VMM) }))
-		}
+		MapChunks(chunks, a.Device, a.Source == VMM)
 		list, free = memreg.List{Kind: memreg.VRAM, Descs: []memreg.Desc{{Addr: chunks.Addr, Len: a.Size, Device: a.Device}}}, chunks.Free
 	}
 	if err == nil {
@@ -95,6 +93,14 @@ var Allocate = Define("allocate", func(h *Host, a AllocArgs) (list memreg.List, 
 	}
 	return list, err
 })
+
+// MapChunks fills an empty reservation with new memory.
+func MapChunks(chunks *cuda.Chunks, device int, exportable bool) {
+	const n = cuda.ChunkGranularity
+	for range chunks.Size / n {
+		check(chunks.Append(n, func(addr uint64) error { return Driver().CreateChunk(device, addr, n, exportable) }))
+	}
+}
 
 // Free frees what Allocate returned.
 var Free = Command("free", func(h *Host, l memreg.List) error {

@@ -36,7 +36,7 @@ def current_context():
 
 
 def double(device, blob, remote):
-    """Reads the owner's tensor, doubles it and writes it back. On a GPU the host waits only at the end."""
+    """Reads the owner's tensor, doubles it and writes it back. On a GPU, streams give the order."""
     agent, tensor = ferry.nixl_agent("user"), pattern(2, device)
     context = device == "cuda" and current_context()
     local = agent.register_memory(tensor).trim()
@@ -44,12 +44,13 @@ def double(device, blob, remote):
     read = agent.initialize_xfer("READ", local, remote, peer)
     write = agent.initialize_xfer("WRITE", local, remote, peer, b"doubled")
     if device == "cuda":
-        tensor *= 2  # loading a kernel would wait for the held stream
+        tensor *= 2  # a kernel's first use would wait for the stream
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             torch.cuda._sleep(400_000_000)
             tensor.zero_()
             assert agent.transfer(read, stream=stream) == "PROC"
             agent.stream_wait_xfer(read, stream)
+            torch.cuda._sleep(400_000_000)
             tensor *= 2
             agent.transfer(write, event=(event := stream.record_event()))
         assert not event.query() and current_context() == context
