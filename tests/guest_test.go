@@ -185,7 +185,7 @@ func TestLargeHostPoolIsLockedAsItIsUsed(t *testing.T) {
 func TestTwinPIDsStayOnTheGPU(t *testing.T) {
 	var buffers []*cluster.Buffer
 	for _, name := range []string{"initiator", "target"} {
-		n := cluster.NewNode(t, name, cluster.Setup{Clone: syscall.CLONE_NEWPID})
+		n := cluster.NewNode(t, name, cluster.Setup{Clone: syscall.CLONE_NEWPID, Wrap: []string{"unshare", "--mount-proc"}}) // CUDA reads /proc
 		require.Equal(t, 1, getPID.On(n, none{}))
 		buffers = append(buffers, cluster.Registered(n, cluster.AllocArgs{Kind: vram, Size: 20 * mib}))
 	}
@@ -195,4 +195,23 @@ func TestTwinPIDsStayOnTheGPU(t *testing.T) {
 		assert.Contains(t, path.Reason, "the same PID")
 		assert.False(t, path.Fallback)
 	}
+}
+
+var setStarting = cluster.Command("slow the GPU's start", func(_ *cluster.Host, on bool) error {
+	cluster.Fake.Starting.Store(on)
+	return nil
+})
+
+func TestShortTransferDoesNotWaitForTheOwnerToStartCUDA(t *testing.T) {
+	needFake(t)
+	p := cluster.NewPair(t, cluster.Route{Backend: "nvlink", Local: vram}, allBackends)
+	local, remote := p.Buffers(2 * mib)
+	setStarting.On(p.Target, true)
+	path := p.Move(xfer.Write, local, remote, cluster.Whole(local))
+	setStarting.On(p.Target, false)
+	assert.Contains(t, path.Mechanism, "staged")
+	assert.False(t, path.Fallback)
+	cluster.Eventually(t, "the window", func() bool {
+		return strings.Contains(p.Move(xfer.Read, local, remote, cluster.Whole(local)).Mechanism, "GPU window")
+	})
 }

@@ -30,7 +30,8 @@ type window struct {
 	mu     sync.Mutex
 	groups map[windowKey]*relay.Group
 
-	peerGPU atomic.Pointer[gpu.Device] // as owner: the GPU that has mapped the peer's latest window for DRAM
+	patientUntil atomic.Pointer[time.Time]
+	peerGPU      atomic.Pointer[gpu.Device] // as owner: the GPU that has mapped the peer's latest window for DRAM
 }
 
 // Kernels of two processes take turns on a GPU, at some 300 µs a turn, so a list
@@ -95,7 +96,7 @@ func (w *window) Check(plan *backend.Plan) error {
 }
 
 func (w *window) Prepare(ctx context.Context, plan *backend.Plan) error {
-	if err := w.group(plan).Prepare(ctx); err != nil || plan.RemoteKind == memreg.VRAM {
+	if err := w.awaitLanes(ctx, plan); err != nil || plan.RemoteKind == memreg.VRAM {
 		return err
 	}
 	if err := w.pinned.Fill(ctx, w.conn.peer.Control, plan.Remote, partPin, func(r *backend.Region, g backend.Grant) (*gpu.Pages, func(), error) {
@@ -107,6 +108,23 @@ func (w *window) Prepare(ctx context.Context, plan *backend.Plan) error {
 		return err
 	}
 	return gpu.HostSide{Plan: plan, PagesOf: w.pagesOf}.Prepare(ctx, false)
+}
+
+// An owner that has not used the GPU before takes some 200 ms to start on it. Short
+// transfers wait this long for that, in all, and are staged while it goes on.
+const (
+	openingPatience = 10 * time.Millisecond
+	errOpening      = backend.Expected("the peer is still starting on the GPU")
+)
+
+func (w *window) awaitLanes(ctx context.Context, plan *backend.Plan) error {
+	if plan.RemoteKind == memreg.DRAM && plan.Bytes < longList {
+		w.patientUntil.CompareAndSwap(nil, new(time.Now().Add(openingPatience)))
+		var cancel func()
+		ctx, cancel = context.WithDeadlineCause(ctx, *w.patientUntil.Load(), errOpening)
+		defer cancel()
+	}
+	return w.group(plan).Prepare(ctx)
 }
 
 // remotePages has the peer lock a large region bit by bit. Doing so ahead of the

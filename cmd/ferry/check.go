@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ferryxfer/ferry/internal/bench"
+	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/diagnose"
 	"github.com/ferryxfer/ferry/memreg"
 	"github.com/ferryxfer/ferry/xfer"
@@ -45,6 +46,12 @@ func check(w io.Writer, target *bench.Target, large bench.Case) error {
 		return err
 	}
 	from, to := diagnose.Survey().Ends(), theirs.Ends()
+	if driver, err := cuda.Open(); err == nil {
+		// Host memory reaches a GPU through one that the process works on. Let that be each in turn.
+		for dev := range driver.Devices() {
+			_ = driver.Within(dev, func() {}) // its rows report a failure
+		}
+	}
 	bar := newProgress(len(from) * len(to))
 	defer bar.end()
 	const row = "%-7s %-7s %10s %11s %11s  %-24s %s\n"

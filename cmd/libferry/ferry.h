@@ -149,7 +149,7 @@ int ferry_status(ferry_handle request);
 int ferry_wait(ferry_handle request, double seconds); // negative: until it ends
 
 int ferry_cancel(ferry_handle request);
-// Blocks until the GPU has been given the request's copies, or the request has ended.
+// Blocks until the request ends, unless our GPU has already been given all of its copies.
 int ferry_stream_wait(ferry_handle request, uintptr_t stream);
 // Returns FERRY_IN_PROGRESS, with the stream not ordered, if that takes longer.
 int ferry_stream_wait_for(ferry_handle request, uintptr_t stream, double seconds);

@@ -16,6 +16,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ferryxfer/ferry/internal/cuda"
 	"github.com/ferryxfer/ferry/internal/region"
@@ -43,6 +44,8 @@ type Driver struct {
 	FailPins, FailExports, FailImports atomic.Int64
 	// Paused keeps every stream from starting its next piece of work.
 	Paused atomic.Bool
+	// Starting keeps a call from making a context.
+	Starting atomic.Bool
 	// MostBlocks is the largest grid so far.
 	MostBlocks atomic.Int64
 
@@ -97,7 +100,12 @@ func (d *Driver) Devices() []cuda.Device { return d.devices }
 // Active implements cuda.Driver.
 func (d *Driver) Active(dev int) bool { return d.contexts.Load()>>dev&1 != 0 }
 
-func (d *Driver) use(dev int) { d.contexts.Or(1 << dev) }
+func (d *Driver) use(dev int) {
+	for d.Starting.Load() && !d.Active(dev) {
+		time.Sleep(time.Millisecond)
+	}
+	d.contexts.Or(1 << dev)
+}
 
 func canAccess(a, b int) bool { return a == b || a != IsolatedGPU && b != IsolatedGPU }
 
@@ -129,7 +137,8 @@ func (d *Driver) EnablePeerAccess(dev, peer int) error {
 }
 
 // Within implements cuda.Driver.
-func (*Driver) Within(_ int, f func()) error {
+func (d *Driver) Within(dev int, f func()) error {
+	d.use(dev)
 	f()
 	return nil
 }
