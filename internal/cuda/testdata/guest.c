@@ -15,13 +15,14 @@ static int any(void) { return calls++, breaches += mode != CU_STREAM_CAPTURE_MOD
 
 int main(void) {
   int expected = 0;
+  int (*volatile call)(handle); // the stand-in reads no other argument
 #define X(name, params, args) name = (void *)any;
   FERRY_CUDA_FUNCTIONS(X)
 #undef X
   cuThreadExchangeStreamCaptureMode = (void *)exchange;
   cuCtxPushCurrent_v2 = (void *)push, cuCtxPopCurrent_v2 = (void *)pop;
 #define X(name, params, args) \
-  if ((void *)name == (void *)any) expected++, ((int (*)(handle))(void *)in_##name)((handle)1);
+  if ((void *)name == (void *)any) expected++, call = (void *)in_##name, call((handle)1);
   FERRY_CUDA_FUNCTIONS(X)
 #undef X
   printf("%d calls of %d, %d breaches, left in mode %d at depth %d\n", calls, expected, breaches, mode, depth);
