@@ -108,8 +108,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="for each case in each round")
     args = parser.parse_args()
     os.environ.update(FERRY_TIMEOUT="1h", FERRY_LISTEN="127.0.0.1:0", UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
-    engines = {route: "nixl._api" if "NIXL" in route else "ferry" for route in ROUTES}
-    engines = {route: module for route, module in engines.items() if importlib.util.find_spec(module.split(".")[0])}
+    engines = {route: "ferry" for route in ROUTES if "NIXL" not in route}
+    # ferry can itself be installed under NIXL's name.
+    if importlib.util.find_spec("nixl") and "ferry" not in importlib.import_module("nixl._api").nixl_agent.__module__:
+        engines |= {route: "nixl._api" for route in ROUTES if "NIXL" in route}
     rates: dict[tuple[str, str], list[float]] = {(r, how): [] for r in engines for how in HOWS["NIXL" in r :]}
     with contextlib.ExitStack() as stack:
         pairs = {route: stack.enter_context(Pair(module, route, args)) for route, module in engines.items()}

@@ -207,10 +207,12 @@ func TestShortTransferDoesNotWaitForTheOwnerToStartCUDA(t *testing.T) {
 	p := cluster.NewPair(t, cluster.Route{Backend: "nvlink", Local: vram}, allBackends)
 	local, remote := p.Buffers(2 * mib)
 	setStarting.On(p.Target, true)
-	path := p.Move(xfer.Write, local, remote, cluster.Whole(local))
+	for range 3 {
+		path := p.Move(xfer.Write, local, remote, cluster.Whole(local))
+		assert.Contains(t, path.Mechanism, "staged")
+		assert.False(t, path.Fallback)
+	}
 	setStarting.On(p.Target, false)
-	assert.Contains(t, path.Mechanism, "staged")
-	assert.False(t, path.Fallback)
 	cluster.Eventually(t, "the window", func() bool {
 		return strings.Contains(p.Move(xfer.Read, local, remote, cluster.Whole(local)).Mechanism, "GPU window")
 	})

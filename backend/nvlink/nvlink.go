@@ -30,6 +30,7 @@ const (
 	partPin               // page-lock DRAM, for a GPU window; the grant has a byte if that is left to partFirstRun
 	partGuard             // for process_vm calls on DRAM
 	partProbe             // a chunk with a known answer, on the GPU that holds VRAM
+	partStarted           // for no region: the grant has a byte if the agent has opened a GPU
 	partFirstChunk        // plus i: the file of VMM chunk i
 	// partFirstRun, plus a run's first granule times gpu.MaxRun, plus its length less 1: page-lock that run of DRAM.
 	partFirstRun = partFirstChunk
@@ -85,6 +86,10 @@ func (c *conn) Routes() []backend.Offer {
 
 func (c *conn) Grant(r *backend.Region, part uint32) (backend.Grant, error) {
 	switch {
+	case part == partStarted && len(c.host.GPUs.PCIAddresses()) > 0:
+		return backend.Grant{Data: []byte{1}}, nil
+	case part == partStarted:
+		return backend.Grant{}, nil
 	case r == nil:
 	case r.Kind == memreg.VRAM && part == partProbe:
 		return c.grantProbe(r)

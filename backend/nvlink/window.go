@@ -30,8 +30,8 @@ type window struct {
 	mu     sync.Mutex
 	groups map[windowKey]*relay.Group
 
-	patientUntil atomic.Pointer[time.Time]
-	peerGPU      atomic.Pointer[gpu.Device] // as owner: the GPU that has mapped the peer's latest window for DRAM
+	passedOver atomic.Bool                // by a short transfer
+	peerGPU    atomic.Pointer[gpu.Device] // as owner: the GPU that has mapped the peer's latest window for DRAM
 }
 
 // Kernels of two processes take turns on a GPU, at some 300 µs a turn, so a list
@@ -110,21 +110,27 @@ func (w *window) Prepare(ctx context.Context, plan *backend.Plan) error {
 	return gpu.HostSide{Plan: plan, PagesOf: w.pagesOf}.Prepare(ctx, false)
 }
 
-// An owner that has not used the GPU before takes some 200 ms to start on it. Short
-// transfers wait this long for that, in all, and are staged while it goes on.
-const (
-	openingPatience = 10 * time.Millisecond
-	errOpening      = backend.Expected("the peer is still starting on the GPU")
-)
+const errStarting = backend.Expected("the peer has not started on the GPU yet")
 
+// awaitLanes spares short transfers the 200 ms that an owner takes to start on a GPU. They are
+// staged meanwhile. The first does not even begin that start, which would slow the staging's own.
 func (w *window) awaitLanes(ctx context.Context, plan *backend.Plan) error {
-	if plan.RemoteKind == memreg.DRAM && plan.Bytes < longList {
-		w.patientUntil.CompareAndSwap(nil, new(time.Now().Add(openingPatience)))
-		var cancel func()
-		ctx, cancel = context.WithDeadlineCause(ctx, *w.patientUntil.Load(), errOpening)
-		defer cancel()
+	group := w.group(plan)
+	if plan.RemoteKind == memreg.VRAM || plan.Bytes >= longList || group.Check() == nil {
+		return group.Prepare(ctx)
 	}
-	return w.group(plan).Prepare(ctx)
+	started := false
+	if err := w.conn.peer.Control.RequestGrants(ctx, []backend.GrantRequest{{Part: partStarted}}, func(_ int, g backend.Grant, _ error) {
+		started = len(g.Data) > 0
+	}); err != nil {
+		return err
+	} else if started {
+		return group.Prepare(ctx)
+	}
+	if w.passedOver.Swap(true) {
+		group.Begin()
+	}
+	return errStarting
 }
 
 // remotePages has the peer lock a large region bit by bit. Doing so ahead of the

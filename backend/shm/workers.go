@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -15,7 +14,7 @@ import (
 const minChunk, maxChunk = 128 << 10, 1 << 20
 
 // maxWorkers saturates the memory of the hosts measured.
-var maxWorkers = min(runtime.GOMAXPROCS(0), 12)
+var maxWorkers = min(spin.Cores(), 12)
 
 // copier is a route that the workers serve.
 type copier interface {

@@ -102,14 +102,14 @@ func (r *Request) StreamWait(ctx context.Context, stream uintptr) error {
 }
 
 func (r *Request) order(stream uintptr) (ordered bool, err error) {
-	driver, err := cuda.Open()
+	driver, absent := cuda.Open()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case err != nil:
-		return false, r.wrap(xfer.Errorf(xfer.ErrNotSupported, "%w", err))
 	case r.posting == 0:
 		return false, r.wrap(xfer.ErrNotPosted)
+	case absent != nil: // with no CUDA, the caller's own later work is all there is to order
+		return false, nil
 	case r.plan == nil:
 		return true, nil
 	}

@@ -83,17 +83,22 @@ func (g *Group) Check() error {
 	return backend.ErrUnprepared
 }
 
-// Prepare opens the lanes that are missing. One is enough for success.
-func (g *Group) Prepare(ctx context.Context) error {
+// Begin starts to open the lanes that are missing. Unless it returns nil, the channel closes when the attempt has ended.
+func (g *Group) Begin() <-chan struct{} {
 	g.queue.Lock()
+	defer g.queue.Unlock()
 	if g.opening == nil && !g.ready.Load() {
 		g.opening = make(chan struct{})
 		missing := max(0, g.shape.Lanes-len(g.lanes)-g.opens)
 		g.opens += missing
 		g.running.Go(func() { g.openLanes(missing) })
 	}
-	opening := g.opening
-	g.queue.Unlock()
+	return g.opening
+}
+
+// Prepare opens the lanes that are missing. One is enough for success.
+func (g *Group) Prepare(ctx context.Context) error {
+	opening := g.Begin()
 	if opening == nil {
 		return nil
 	}
