@@ -23,7 +23,7 @@ import numpy as np
 ROUTES = {
     "tcp": {"FERRY_BACKENDS": "tcp"},
     "shm": {"FERRY_BACKENDS": "shm"},
-    "NIXL tcp": {"UCX_TLS": "tcp,self"},
+    "NIXL tcp": {"UCX_TLS": "tcp,self,cuda_copy"},  # on a host with a GPU, NIXL insists on the last
     "NIXL": {},
 }
 HOWS = ("wait", "poll", "poll with sleep(0)")
