@@ -178,7 +178,7 @@ func (l *Link) beat(timeout, interval time.Duration, clock Clock) {
 			return
 		case <-due:
 		}
-		moved, advanced := l.handler.Tick(interval), l.in.Advanced()
+		moved, advanced := l.handler.Tick(interval), l.in.Advanced(false)
 		if silent += interval; l.heard.Swap(false) || moved || advanced {
 			silent = interval
 		}

@@ -10,19 +10,22 @@ import (
 type traffic struct {
 	received uint32 // segments with data, in order or not
 	acked    uint64
-	backlog  bool // data was waiting for room in the network
+	backlog  bool // data was waiting for the network
 }
 
 // Advanced reports whether data has arrived since the last call, or a backlog of
 // ours has shrunk. Acknowledgements alone do not count, since the kernel of a
 // stopped process sends them too. One goroutine at a time may call it.
-func (c *Conn) Advanced() (advanced bool) {
+//
+// Windowed says that we send only so much before the peer has to answer. Segments in flight are
+// then a backlog too: if the whole send buffer is in flight, a blocked writer has nothing unsent.
+func (c *Conn) Advanced(windowed bool) (advanced bool) {
 	if _, tcp := c.Conn.(*net.TCPConn); !tcp {
 		return false
 	}
 	_ = c.raw().Control(func(fd uintptr) { // a closed socket has not advanced
 		if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-			now := traffic{info.Data_segs_in, info.Bytes_acked, info.Notsent_bytes > 0}
+			now := traffic{info.Data_segs_in, info.Bytes_acked, info.Notsent_bytes > 0 || windowed && info.Unacked > 1}
 			advanced, c.last = now.received != c.last.received || c.last.backlog && now.acked != c.last.acked, now
 		}
 	})

@@ -69,7 +69,7 @@ func (p *Pipe) Send(head, payload []byte) error {
 // tick is sched.Stall's Tick. For a busy lane it also asks the kernel, which sees
 // a slow connection advance long before a blocked read or write returns.
 func (p *Pipe) tick(beat backend.Heartbeat, busy bool) (quiet time.Duration, moved bool) {
-	if busy && p.conn.Advanced() {
+	if busy && p.conn.Advanced(true) {
 		p.stall.Progress()
 	}
 	return p.stall.Tick(beat)
